@@ -1,0 +1,67 @@
+"""Whole-file writes that a reader never sees half done, and JSON that any parser accepts."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+def strict_json(value: Any, indent: int | None = None) -> str:
+    """Encode as standard JSON, which has no NaN or infinity: those become "nan", "inf" and "-inf"."""
+    return json.dumps(_plain(value), indent=indent, allow_nan=False)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(float(value))
+    if value is None or isinstance(value, (str, int)):
+        return value
+    return _plain(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+@contextlib.contextmanager
+def _draft(path: Path) -> Iterator[Path]:
+    draft = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.tmp")
+    try:
+        yield draft
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def replace_file(path: Path, content: str | bytes, *, durable: bool = False) -> None:
+    """Write `path` in one move. `durable` waits for the disk, for a file whose source is deleted next."""
+    with _draft(path) as draft:
+        with draft.open("wb") as file:
+            file.write(content.encode("utf-8", "replace") if isinstance(content, str) else content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(draft, path)
+
+
+def claim_file(path: Path, text: str) -> bool:
+    """Create `path` unless it exists. Of several processes that try at once, exactly one gets True."""
+    with _draft(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="replace")
+        try:
+            try:
+                os.link(draft, path)
+            except FileExistsError:
+                raise
+            except OSError:  # FAT, and some network and FUSE file systems, have no hard links.
+                path.touch(exist_ok=False)
+                os.replace(draft, path)
+        except FileExistsError:
+            return False
+    return True

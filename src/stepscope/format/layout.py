@@ -1,0 +1,151 @@
+"""A run's folder: where each part lies, and the manifest that makes a folder a run."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import stepscope
+from stepscope.format.errors import StepscopeError, reason
+from stepscope.format.files import claim_file, strict_json
+from stepscope.format.masking import mask_command
+from stepscope.format.settings import Settings
+
+FORMAT_VERSION = 1
+DEFAULT_ROOT = Path("stepscope-runs")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The content of `run.json`. It never changes once written."""
+
+    format_version: int
+    stepscope_version: str
+    name: str
+    created: float
+    command: list[str]
+    directory: str
+    git_commit: str | None
+    settings: Settings
+
+    @classmethod
+    def new(cls, name: str, command: Sequence[str], settings: Settings) -> Manifest:
+        return cls(
+            format_version=FORMAT_VERSION,
+            stepscope_version=stepscope.__version__,
+            name=name,
+            created=time.time(),
+            command=mask_command(command),
+            directory=os.getcwd(),
+            git_commit=_git_commit(),
+            settings=settings,
+        )
+
+    def to_json(self) -> str:
+        return strict_json(asdict(self), indent=2)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Manifest:
+        stored = json.loads(text)
+        if stored["format_version"] > FORMAT_VERSION:
+            raise StepscopeError(
+                f"it has format version {stored['format_version']}, and stepscope {stepscope.__version__} "
+                f"reads up to version {FORMAT_VERSION}. Upgrade stepscope to open it."
+            )
+        values = {name: stored[name] for name in cls.__dataclass_fields__}
+        return cls(**{**values, "settings": Settings.from_stored(stored["settings"])})
+
+
+class RunFolder:
+    """The paths of one run. They are absolute, because scripts change their working directory."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(path)))
+        self.manifest = self.path / "run.json"
+        self.workers = self.path / "workers"
+        self.live = self.path / "live"
+        self.tables = self.path / "tables"
+        self.logs = self.path / "logs"
+        self.findings = self.path / "findings.json"
+        self.report = self.path / "report.html"
+
+    def __str__(self) -> str:
+        return shortest(self.path)
+
+    def read_manifest(self) -> Manifest:
+        try:
+            return Manifest.from_json(self.manifest.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            cause = "has no run.json, so it is not a run" if self.path.is_dir() else "is not a folder"
+            cause = cause if self.path.exists() else "does not exist"
+            raise StepscopeError(f"{self} {cause}. `stepscope ls` lists the runs.") from None
+        except OSError as error:
+            raise StepscopeError(f"cannot read {self}: {reason(error)}. Check its permissions.") from None
+        except StepscopeError as error:
+            raise StepscopeError(f"cannot open {self}: {error}") from None
+        except (ValueError, KeyError, TypeError):
+            raise StepscopeError(
+                f"{self}/run.json is damaged or was not written by stepscope. `stepscope ls` lists the runs."
+            ) from None
+
+    def prepare(self, manifest: Manifest) -> bool:
+        """Create whatever is missing of the folder. Return whether that included the manifest."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        created = not self.manifest.exists() and claim_file(self.manifest, manifest.to_json())
+        self.workers.mkdir(exist_ok=True)
+        self.live.mkdir(exist_ok=True)
+        return created
+
+
+def create_run(out: str | os.PathLike[str] | None, manifest: Manifest) -> RunFolder:
+    """Make the folder of a new run, at `out` or under the default root. Nothing is overwritten."""
+    if out is None:
+        return _create_under_root(manifest)
+    if "://" in str(out):
+        raise StepscopeError(f"cannot record to {out}: only local folders are supported. Give a path.")
+    folder = RunFolder(out)
+    if folder.path.exists() and not folder.path.is_dir():
+        raise StepscopeError(f"{folder} is a file. Choose a folder for the run.")
+    if not folder.manifest.exists():
+        for path in (folder.workers, folder.live, folder.tables, folder.findings, folder.report):
+            if path.exists():
+                raise StepscopeError(f"{folder} already holds {path.name!r}. Choose a new or empty folder.")
+        if folder.prepare(manifest):
+            return folder
+    raise StepscopeError(f"{folder} already holds a run. Choose another folder, or delete that one.")
+
+
+def _create_under_root(manifest: Manifest) -> RunFolder:
+    DEFAULT_ROOT.mkdir(exist_ok=True)
+    claim_file(DEFAULT_ROOT / ".gitignore", "*\n")
+    label = re.sub(r"[^\w.-]+", "_", re.sub(r"\.py$", "", manifest.name))[:40]
+    stem = f"{time.strftime('%Y%m%d-%H%M%S', time.localtime(manifest.created))}-{label}"
+    folder, copy = RunFolder(DEFAULT_ROOT / stem), 1
+    while not folder.prepare(manifest):
+        copy += 1
+        folder = RunFolder(DEFAULT_ROOT / f"{stem}-{copy}")
+    return folder
+
+
+def shortest(path: Path) -> str:
+    """A path as the user would type it: relative if it lies under the working directory."""
+    try:
+        return str(path.relative_to(Path.cwd()))
+    except (ValueError, OSError):
+        return str(path)
+
+
+def _git_commit() -> str | None:
+    try:
+        found = subprocess.run(
+            ["git", "rev-parse", "HEAD"], stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=2
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return found.stdout.strip() if found.returncode == 0 else None

@@ -1,0 +1,105 @@
+"""The record that each process keeps of itself in `workers/`, and whether that process still lives."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import socket
+import time
+import traceback
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from stepscope.format.files import claim_file, replace_file, strict_json
+from stepscope.format.layout import RunFolder
+from stepscope.format.masking import mask_text
+
+HEARTBEAT_SECONDS = 5.0
+SILENT_SECONDS = 60.0
+
+Role = Literal["launcher", "monitor", "worker", "script"]
+
+
+@dataclass
+class ProcessRecord:
+    """One process in one attempt. Only that process writes the file."""
+
+    role: Role
+    name: str
+    attempt: int = 0
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+    pid_space: str | None = field(default_factory=lambda: _pid_space())
+    birth: str | None = field(default_factory=lambda: _birth(os.getpid()))
+    started: float = field(default_factory=time.time)
+    heartbeat: float = field(default_factory=time.time)
+    ended: float | None = None
+    exit_code: int | None = None
+    signal: str | None = None
+    exception: dict[str, str] | None = None
+    about: dict[str, str] = field(default_factory=dict)
+    observed: list[str] = field(default_factory=list)
+    unobserved: dict[str, str] = field(default_factory=dict)
+    disabled: dict[str, str] = field(default_factory=dict)
+    background_cpu_seconds: float = 0.0
+
+    @property
+    def key(self) -> str:
+        return f"{self.name}.{self.attempt}"
+
+    def claim(self, folder: RunFolder) -> bool:
+        """Take this name and attempt, unless another process has them."""
+        return claim_file(folder.workers / f"{self.key}.json", strict_json(asdict(self), indent=2))
+
+    def save(self, folder: RunFolder) -> None:
+        self.heartbeat = time.time()
+        replace_file(folder.workers / f"{self.key}.json", strict_json(asdict(self), indent=2))
+
+    @classmethod
+    def load(cls, path: Path) -> ProcessRecord:
+        stored = json.loads(path.read_bytes())
+        return cls(**{name: stored[name] for name in cls.__dataclass_fields__ if name in stored})
+
+    def note_exception(self, error: BaseException) -> None:
+        lines = traceback.format_exception(type(error), error, error.__traceback__)
+        self.exception = {
+            "type": type(error).__name__,
+            "message": mask_text(str(error)[:2000]),
+            "traceback": mask_text("".join(lines)[-20000:]),
+        }
+
+    def is_alive(self) -> bool:
+        """Ask the kernel where it knows the process, and go by the heartbeat elsewhere."""
+        if self.ended is not None:
+            return False
+        if self.pid_space is not None and self.pid_space == _pid_space():
+            return self.birth == _birth(self.pid)
+        if self.pid_space is None and self.host == socket.gethostname() and os.name == "posix":
+            try:
+                os.kill(self.pid, 0)
+            except ProcessLookupError:
+                return False
+            except PermissionError:
+                pass
+        return time.time() - self.heartbeat < SILENT_SECONDS
+
+
+@functools.cache
+def _pid_space() -> str | None:
+    """What two processes share if a pid means the same to both: the boot and the pid namespace."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return None
+
+
+def _birth(pid: int) -> str | None:
+    """When a running process started, in clock ticks. It tells a process from a later one with its pid."""
+    try:
+        state, *rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (OSError, ValueError):
+        return None
+    return None if state in (b"Z", b"X") else rest[18].decode()

@@ -1,0 +1,110 @@
+"""The rows of a run's tables. `docs/run-format.md` says what each column means.
+
+Readers put `worker` and `attempt` in front of each row. Columns may be added, but never removed or retyped.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+PHASES = ("data", "forward", "backward", "optimizer", "other", "stepscope")
+
+
+class StepRow(NamedTuple):
+    mode: str
+    step: int
+    train_step: int
+    time: float
+    model: str | None
+    source: str | None
+    loss: float | None
+    non_finite: bool
+    lr: float | None
+    grad_norm: float | None
+    loss_scale: float | None
+    skipped: bool
+    batches: int
+    memory_bytes: float | None
+    duration_ms: float
+    data_ms: float
+    forward_ms: float
+    backward_ms: float
+    optimizer_ms: float
+    other_ms: float
+    stepscope_ms: float
+
+
+class ScalarRow(NamedTuple):
+    mode: str
+    step: int
+    time: float
+    name: str
+    value: float
+
+
+class StatRow(NamedTuple):
+    mode: str
+    step: int
+    model: str
+    kind: str
+    name: str
+    call: int
+    position: int
+    layer_type: str
+    dtype: str
+    shape: list[int]
+    elements: int
+    exact: bool
+    norm: float | None
+    mean: float | None
+    min: float | None
+    max: float | None
+    nan: int
+    pos_inf: int
+    neg_inf: int
+    zero_share: float | None
+    histogram: list[int]
+    units: int
+    active_units: str | None
+
+
+class EventRow(NamedTuple):
+    step: int
+    time: float
+    kind: str
+    subject: str
+    where: str | None
+    data: str
+
+
+class SystemRow(NamedTuple):
+    time: float
+    host: str
+    cpu_percent: float | None = None
+    core_percent: list[float] | None = None
+    io_wait_percent: float | None = None
+    cpu_limit: float | None = None
+    job_cpu_cores: float | None = None
+    memory_used_bytes: float | None = None
+    memory_limit_bytes: float | None = None
+    job_memory_bytes: float | None = None
+    disk_read_bytes_per_s: float | None = None
+    disk_write_bytes_per_s: float | None = None
+    disk_free_bytes: float | None = None
+    network_received_bytes_per_s: float | None = None
+    network_sent_bytes_per_s: float | None = None
+    gpu_index: list[int] | None = None
+    gpu_percent: list[float] | None = None
+    gpu_memory_used_bytes: list[float] | None = None
+    gpu_memory_total_bytes: list[float] | None = None
+
+
+Row = tuple[object, ...]
+
+TABLES: dict[str, type[NamedTuple]] = {
+    "steps": StepRow,
+    "scalars": ScalarRow,
+    "stats": StatRow,
+    "events": EventRow,
+    "system": SystemRow,
+}

@@ -1,0 +1,60 @@
+"""The settings of a run. The launcher, the probe and the readers share this one definition."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from stepscope.format.errors import StepscopeError, unknown_name
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Settings that check themselves. `docs/settings.md` describes each."""
+
+    budget_percent: float = 1.0
+    stats_every: int = 0
+    system_interval: float = 0.5
+    nan_replay: bool = True
+    ignore: list[str] = field(default_factory=list)
+    rules: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._need("budget_percent", _within(self.budget_percent, 0.01, 100), "a number from 0.01 to 100")
+        self._need("stats_every", _is_count(self.stats_every), "a whole number of steps, or 0 for automatic")
+        self._need("system_interval", _within(self.system_interval, 0.1, 60), "from 0.1 to 60 (seconds)")
+        self._need("nan_replay", isinstance(self.nan_replay, bool), "true or false")
+        self._need("ignore", _is_texts(self.ignore), 'a list of rule names, such as ["overfit"]')
+        tables = isinstance(self.rules, dict) and all(isinstance(t, dict) for t in self.rules.values())
+        self._need("rules", tables, "one table of parameters per rule, such as [rules.overfit]")
+
+    def _need(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise StepscopeError(f"setting {name!r} is {getattr(self, name)!r}, but must be {wanted}.")
+
+    @classmethod
+    def from_user(cls, values: Mapping[str, Any]) -> Settings:
+        """Build settings from what a user wrote. An unknown name is an error."""
+        known = [f.name for f in fields(cls)]
+        for name in values:
+            if name not in known:
+                raise unknown_name("setting", name, known)
+        return cls(**values)
+
+    @classmethod
+    def from_stored(cls, values: Mapping[str, Any]) -> Settings:
+        """Build settings from a run's manifest, which a later release may have added names to."""
+        return cls(**{f.name: values[f.name] for f in fields(cls) if f.name in values})
+
+
+def _within(value: object, low: float, high: float) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and low <= value <= high
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 0
+
+
+def _is_texts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)

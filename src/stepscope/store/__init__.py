@@ -1,0 +1,1 @@
+"""Reading a run as tables, and sealing its journals into Parquet."""

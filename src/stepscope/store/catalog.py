@@ -1,0 +1,40 @@
+"""Find runs in a folder."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+from stepscope.format.errors import StepscopeError
+from stepscope.format.layout import DEFAULT_ROOT, RunFolder
+
+
+def list_runs(root: Path = DEFAULT_ROOT) -> list[RunFolder]:
+    """The runs directly under `root`, oldest first, or `root` itself if it is a run."""
+    if (root / "run.json").is_file():
+        return [RunFolder(root)]
+    return sorted((RunFolder(path.parent) for path in root.glob("*/run.json")), key=_created)
+
+
+def find_run(path: str | Path | None) -> Path:
+    """The run at `path`, or of that name under the default root. With no path, the newest there."""
+    if path is None:
+        runs = list_runs()
+        if not runs:
+            raise StepscopeError(
+                f"there is no run in ./{DEFAULT_ROOT}. Name a run's folder, "
+                "or record one with `stepscope run train.py`."
+            )
+        return runs[-1].path
+    given = Path(path).expanduser()
+    if not given.exists() and (DEFAULT_ROOT / given).exists():
+        return DEFAULT_ROOT / given
+    if given.is_dir() and not (given / "run.json").exists() and (inside := list_runs(given)):
+        raise StepscopeError(f"{given} is a folder of runs, not a run. Name one, such as {inside[-1]}.")
+    return given
+
+
+def _created(folder: RunFolder) -> float:
+    with contextlib.suppress(StepscopeError):
+        return folder.read_manifest().created
+    return folder.manifest.stat().st_mtime

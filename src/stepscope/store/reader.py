@@ -1,0 +1,112 @@
+"""Read a run's tables. Journals and sealed files are taken alike, so a live run needs no special case."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import pandas as pd
+import pyarrow as pa
+
+from stepscope.format import journal
+from stepscope.format.layout import Manifest, RunFolder
+from stepscope.format.processes import ProcessRecord
+from stepscope.format.rows import TABLES
+from stepscope.store.schemas import SCHEMAS, conform, from_frames
+from stepscope.store.segments import list_segments
+from stepscope.store.status import Status, derive_status, read_processes
+from stepscope.store.tables import Tables, to_frame
+
+
+class Store:
+    """One run on disk. Every call reads the disk anew."""
+
+    def __init__(self, path: str | os.PathLike[str], manifest: Manifest | None = None) -> None:
+        self.folder = RunFolder(path)
+        self.manifest = manifest or self.folder.read_manifest()
+        self.damage: dict[str, None] = {}  # What reading has met so far, in order. A torn end is not damage.
+
+    def processes(self) -> list[ProcessRecord]:
+        return read_processes(self.folder)
+
+    def status(self) -> Status:
+        return derive_status(self.processes())
+
+    def arrow(self, table: str, columns: Sequence[str] | None = None) -> pa.Table:
+        return pa.concat_tables([self.empty(table, columns), *self.parts(table, columns)])
+
+    def empty(self, table: str, columns: Sequence[str] | None = None) -> pa.Table:
+        return conform(table, SCHEMAS[table].empty_table(), columns)
+
+    def parts(self, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """A table one segment at a time, for readers that keep only some of its rows."""
+        for segment in list_segments(self.folder):
+            data = segment.read_journal()
+            if data is None:
+                notes = [note for note in segment.read_skipped() if "damaged" in note]
+                rows = segment.read_sealed(table, self.damage, columns)
+            else:
+                found = journal.scan(data)
+                notes = segment.describe_damage(found, len(data), writer_alive=True)
+                rows = conform(table, from_frames(table, found.frames), columns)
+            self.damage.update(dict.fromkeys(notes))
+            yield rows
+
+    def frame(self, table: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        return to_frame(self.arrow(table, columns))
+
+    def skipped(self) -> list[str]:
+        """What is torn or damaged in the journals, and in the sealed files that were read so far."""
+        notes = []
+        segments = list_segments(self.folder)
+        alive = {record.key for record in self.processes() if record.is_alive()}
+        for segment in segments:
+            data = segment.read_journal()
+            if data is None:
+                notes += segment.read_skipped()
+            else:
+                notes += segment.describe_damage(
+                    journal.scan(data), len(data), writer_alive=segment.writer in alive
+                )
+        return list(dict.fromkeys([*notes, *self.damage]))
+
+    def follow(self) -> Follower:
+        return Follower(self.folder, self.damage)
+
+
+@dataclass
+class _Progress:
+    offset: int = 0
+    rows: Counter[str] = field(default_factory=Counter)
+    complete: bool = False
+
+
+class Follower:
+    """Hands out each row of a run once, as it is written."""
+
+    def __init__(self, folder: RunFolder, unreadable: dict[str, None]) -> None:
+        self._folder = folder
+        self._unreadable = unreadable
+        self._progress: dict[str, _Progress] = {}
+
+    def new_rows(self) -> Iterator[Tables]:
+        """The rows that were added since the last call, one segment at a time to bound the memory."""
+        for segment in list_segments(self._folder):
+            progress = self._progress.setdefault(segment.name, _Progress())
+            if progress.complete:
+                continue
+            data = segment.read_journal(progress.offset)
+            if data is None:
+                progress.complete = True
+                new = {t: segment.read_sealed(t, self._unreadable).slice(progress.rows[t]) for t in TABLES}
+            else:
+                found = journal.scan(data)
+                progress.offset += found.end
+                progress.complete = found.closed
+                written = {table for frame in found.frames for table in frame.tables}
+                new = {table: from_frames(table, found.frames) for table in TABLES if table in written}
+                progress.rows.update({table: len(rows) for table, rows in new.items()})
+            if tables := Tables(new):
+                yield tables

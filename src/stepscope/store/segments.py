@@ -1,0 +1,102 @@
+"""A segment is the unit of storage: one journal file, or the Parquet files that replaced it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stepscope.format import journal
+from stepscope.format.errors import reason
+from stepscope.format.layout import RunFolder
+from stepscope.format.rows import TABLES
+from stepscope.store.schemas import SCHEMAS, conform
+
+
+@dataclass(frozen=True)
+class Segment:
+    folder: RunFolder
+    name: str
+
+    @property
+    def writer(self) -> str:
+        """The key of the process record of the segment's writer."""
+        return self.name.rpartition(".")[0]
+
+    @property
+    def journal_path(self) -> Path:
+        return self.folder.live / f"{self.name}{journal.SUFFIX}"
+
+    @property
+    def skipped_path(self) -> Path:
+        """Where sealing notes what it had to skip."""
+        return self.folder.live / f"{self.name}.skipped"
+
+    def sealed_path(self, table: str) -> Path:
+        return self.folder.tables / table / f"{self.name}.parquet"
+
+    def read_journal(self, offset: int = 0) -> bytes | None:
+        """The journal from `offset` on, or None once the segment is sealed."""
+        try:
+            with self.journal_path.open("rb") as file:
+                file.seek(offset)
+                return file.read()
+        except FileNotFoundError:
+            return None
+
+    def read_skipped(self) -> list[str]:
+        try:
+            return self.skipped_path.read_text(errors="replace").splitlines()
+        except FileNotFoundError:
+            return []
+
+    def read_sealed(
+        self, table: str, problems: dict[str, None], columns: Sequence[str] | None = None
+    ) -> pa.Table:
+        path = self.sealed_path(table)
+        try:
+            with pq.ParquetFile(path, page_checksum_verification=True) as file:
+                return conform(table, file.read(columns, use_threads=False), columns)
+        except FileNotFoundError:  # The segment had no rows for this table.
+            pass
+        except (OSError, ValueError, pa.ArrowException) as error:
+            problems[f"tables/{table}/{path.name} is unreadable and was skipped ({reason(error)})"] = None
+        return conform(table, SCHEMAS[table].empty_table(), columns)
+
+    def describe_damage(self, found: journal.Scan, size: int, *, writer_alive: bool) -> list[str]:
+        """Say what a scan of the whole journal, of `size` bytes, had to skip."""
+        name = f"live/{self.journal_path.name}"
+        notes = [f"{name}: skipped damaged bytes {start} to {end}" for start, end in found.damaged]
+        if found.end < size and (found.closed or not writer_alive):
+            notes.append(f"{name}: skipped a torn record, bytes {found.end} to {size}")
+        elif not found.closed and not writer_alive:
+            notes.append(
+                f"{name}: ends at byte {size} without its closing mark, so its last rows may be lost"
+            )
+        return notes
+
+
+def list_segments(folder: RunFolder) -> list[Segment]:
+    """Every segment, each writer's in the order written."""
+    # Journals are listed first: one that is sealed meanwhile is then found among the tables.
+    names = _stems(folder.live, journal.SUFFIX) | _stems(folder.live, ".skipped")
+    for table in TABLES:
+        names |= _stems(folder.tables / table, ".parquet")
+    return [Segment(folder, name) for name in sorted(names, key=journal.split_segment_name)]
+
+
+def _stems(directory: Path, suffix: str) -> set[str]:
+    stems = set()
+    with contextlib.suppress(FileNotFoundError):
+        for name in os.listdir(directory):
+            # Copying a run leaves strangers behind, such as macOS's `._name` and `name copy`.
+            if name.endswith(suffix) and not name.startswith("."):
+                with contextlib.suppress(ValueError):
+                    journal.split_segment_name(name.removesuffix(suffix))
+                    stems.add(name.removesuffix(suffix))
+    return stems

@@ -1,0 +1,66 @@
+"""How a run is doing, or how it ended, derived from the records of its processes."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from stepscope.format.layout import RunFolder
+from stepscope.format.processes import ProcessRecord
+
+State = Literal["running", "finished", "failed", "interrupted", "dead"]
+
+_REQUESTS_TO_STOP = {"SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGPIPE"}
+
+
+@dataclass(frozen=True)
+class Status:
+    state: State
+    detail: str
+    seconds: float
+    exception: dict[str, str] | None = None
+
+
+def read_processes(folder: RunFolder) -> list[ProcessRecord]:
+    """The records of the run's processes, oldest first. An unreadable one is left out."""
+    records = []
+    for path in folder.workers.glob("[!.]*.json"):
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            records.append(ProcessRecord.load(path))
+    return sorted(records, key=lambda record: record.started)
+
+
+def derive_status(processes: list[ProcessRecord]) -> Status:
+    launchers = [record for record in processes if record.role == "launcher"]
+    if not launchers:
+        return Status("dead", "died before it started", 0.0)
+    launcher = launchers[-1]
+    job = [record for record in processes if record.role != "monitor" and record.started >= launcher.started]
+    if launcher.ended is None:
+        if any(record.is_alive() for record in job):
+            return Status("running", "still running", time.time() - launcher.started)
+        last_sign = max(record.heartbeat for record in processes)
+        return Status("dead", "killed without notice", last_sign - launcher.started)
+
+    seconds = launcher.ended - launcher.started
+    if launcher.exit_code == 0:
+        return Status("finished", "finished", seconds)
+    exception = _first_cause(job)
+    if launcher.signal in _REQUESTS_TO_STOP:
+        return Status("interrupted", f"interrupted by {launcher.signal}", seconds, exception)
+    if launcher.signal is not None:
+        return Status("dead", f"killed by {launcher.signal}", seconds)
+    if exception is None:
+        return Status("failed", f"exited with code {launcher.exit_code}", seconds)
+    if exception["type"] == "KeyboardInterrupt":
+        return Status("interrupted", "interrupted by SIGINT", seconds, exception)
+    return Status("failed", f"crashed with {exception['type']}", seconds, exception)
+
+
+def _first_cause(job: list[ProcessRecord]) -> dict[str, str] | None:
+    """The exception of the worker that failed first. The others, and the launcher, usually just follow."""
+    failed = [record for record in job if record.exception]
+    first = min(failed, key=lambda record: (record.role != "worker", record.ended or 0), default=None)
+    return first.exception if first else None

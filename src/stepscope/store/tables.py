@@ -1,0 +1,123 @@
+"""Some rows of a run, in the forms that rules want them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from stepscope.store.schemas import SCHEMAS
+
+_SERIES = ["worker", "attempt", "model", "source"]
+
+
+@dataclass(frozen=True)
+class Event:
+    """One fact about the training loop."""
+
+    worker: str
+    attempt: int
+    step: int
+    kind: str
+    subject: str
+    where: str | None
+    data: dict[str, Any]
+
+
+class Steps(NamedTuple):
+    """The numeric columns of some steps. A missing value is NaN."""
+
+    step: NDArray[np.int64]
+    train_step: NDArray[np.int64]
+    loss: NDArray[np.float64]
+    lr: NDArray[np.float64]
+    duration_ms: NDArray[np.float64]
+    data_ms: NDArray[np.float64]
+    stepscope_ms: NDArray[np.float64]
+
+
+class Tables:
+    """Some rows of each table. Each worker's rows come in the order that it wrote them."""
+
+    def __init__(self, arrow: Mapping[str, pa.Table]) -> None:
+        self._arrow = arrow
+
+    def __bool__(self) -> bool:
+        return any(len(table) for table in self._arrow.values())
+
+    def has(self, table: str) -> bool:
+        """Whether there are rows in `table`. Much cheaper than building an empty DataFrame."""
+        return table in self._arrow and len(self._arrow[table]) > 0
+
+    def _frame(self, table: str) -> pd.DataFrame:
+        return to_frame(self._arrow[table] if table in self._arrow else SCHEMAS[table].empty_table())
+
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        return self._frame("steps")
+
+    @cached_property
+    def scalars(self) -> pd.DataFrame:
+        return self._frame("scalars")
+
+    @cached_property
+    def stats(self) -> pd.DataFrame:
+        return self._frame("stats")
+
+    @cached_property
+    def system(self) -> pd.DataFrame:
+        return self._frame("system")
+
+    @cached_property
+    def training(self) -> dict[Any, Steps]:
+        """The training steps, by (worker, attempt)."""
+        return self._grouped("train", ["worker", "attempt"], finite_loss=False)
+
+    @cached_property
+    def losses(self) -> dict[Any, Steps]:
+        """The training steps that have a finite loss, by (worker, attempt, model, source)."""
+        return self._grouped("train", _SERIES, finite_loss=True)
+
+    @cached_property
+    def evaluation_losses(self) -> dict[Any, Steps]:
+        """The evaluation batches that have a finite loss, by (worker, attempt, model, source)."""
+        return self._grouped("eval", _SERIES, finite_loss=True)
+
+    def _grouped(self, mode: str, keys: list[str], *, finite_loss: bool) -> dict[Any, Steps]:
+        if not self.has("steps"):
+            return {}
+        table = self._arrow["steps"]
+        wanted = pc.equal(table["mode"], mode)
+        table = table.filter(pc.and_(wanted, pc.is_finite(table["loss"])) if finite_loss else wanted)
+        if not len(table):
+            return {}
+        numbered = table.select(keys).append_column("row", pa.array(np.arange(len(table))))
+        groups = numbered.group_by(keys, use_threads=False).aggregate([("row", "list")])
+        columns = [table[name].to_numpy() for name in Steps._fields]
+        return {
+            tuple("" if key[name] is None else key[name] for name in keys): Steps(
+                *(column[rows.values.to_numpy()] for column in columns)
+            )
+            for key, rows in zip(groups.select(keys).to_pylist(), groups["row_list"], strict=True)
+        }
+
+    @cached_property
+    def _events(self) -> list[Event]:
+        rows = self._arrow["events"].drop_columns("time").to_pylist() if self.has("events") else []
+        return [Event(**{**row, "data": json.loads(row["data"])}) for row in rows]
+
+    def events(self, *kinds: str) -> list[Event]:
+        return [event for event in self._events if event.kind in kinds]
+
+
+def to_frame(table: pa.Table) -> pd.DataFrame:
+    frame: pd.DataFrame = table.to_pandas(use_threads=False)
+    return frame

@@ -1,0 +1,107 @@
+"""Find the user's own line behind a call, and keep our frames out of what the user sees."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+_LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_OURS = tuple(os.path.join(_LIBRARIES[1], part) for part in ("probe", "compat"))
+_CACHE_LIMIT = 4096
+
+# Keyed by the code's id, since hashing a code object reads all of it. The entry keeps the code alive.
+_labels: dict[tuple[int, int], tuple[CodeType, str]] = {}
+_stand_ins: dict[tuple[int, int], tuple[CodeType, Callable[..., Any]]] = {}
+
+
+@functools.lru_cache(maxsize=_CACHE_LIMIT)
+def _is_users(filename: str) -> bool:
+    if filename.startswith((*_OURS, "<frozen")):
+        return False
+    if filename.startswith(_LIBRARIES[1]):
+        return True  # The bundled demos.
+    return not filename.startswith(_LIBRARIES[0]) and "-packages" + os.sep not in filename
+
+
+def _label(frame: FrameType) -> str:
+    code = frame.f_code
+    key = (id(code), frame.f_lasti)
+    if key not in _labels:
+        if len(_labels) >= _CACHE_LIMIT:
+            _labels.clear()
+        path = code.co_filename
+        main_folder = os.path.join(os.path.abspath(sys.path[0]), "") if sys.path else os.sep
+        path = path[len(main_folder) :] if path.startswith(main_folder) else os.path.basename(path)
+        _labels[key] = (code, f"{path}:{frame.f_lineno}")
+    return _labels[key][1]
+
+
+def frames() -> Iterator[FrameType]:
+    """The calling frames that are not ours, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_OURS):
+            yield frame
+        frame = frame.f_back
+
+
+def user_line() -> str | None:
+    """The innermost `file:line` of the user's code, or of the caller where all of the code is installed."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if _is_users(frame.f_code.co_filename):
+            return _label(frame)
+        frame = frame.f_back
+    return next((_label(f) for f in frames() if f"{os.sep}torch{os.sep}" not in f.f_code.co_filename), None)
+
+
+def user_lines() -> list[str]:
+    """Every `file:line` of the user's on the stack, innermost first."""
+    lines = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if _is_users(frame.f_code.co_filename):
+            lines.append(_label(frame))
+        frame = frame.f_back
+    return lines
+
+
+def local_values(frame: FrameType) -> list[Any]:
+    """The values of a frame's variables, without keeping them alive afterwards."""
+    variables = frame.f_locals
+    values = list(variables.values())
+    # Before Python 3.13 this is a copy that the frame holds on to. Empty it, unless someone else uses it.
+    is_copy = type(variables) is dict and frame.f_code.co_flags & 1
+    if is_copy and sys.getrefcount(variables) == 3 and frame.f_trace is None:
+        variables.clear()
+    return values
+
+
+def _stand_in(function: Any, args: Any, kwargs: Any) -> Any: return function(*args, **kwargs)  # fmt: skip
+
+
+def caller_like(frame: FrameType) -> Callable[..., Any]:
+    """A function `(function, args, kwargs)` whose frame has the file, line and globals of `frame`.
+
+    Warnings that are raised through it name the user's line, as they would without us.
+    """
+    key = (id(frame.f_code), frame.f_lasti)
+    if key not in _stand_ins:
+        if len(_stand_ins) >= _CACHE_LIMIT:
+            _stand_ins.clear()
+        code = _stand_in.__code__.replace(
+            co_filename=frame.f_code.co_filename, co_firstlineno=frame.f_lineno or 1
+        )
+        _stand_ins[key] = (frame.f_code, FunctionType(code, frame.f_globals))
+    return _stand_ins[key][1]
+
+
+def hide_frames(error: BaseException, count: int = 1) -> None:
+    """Take a wrapper's frames off a traceback. The wrapper must follow this with a bare `raise`."""
+    for _ in range(count):
+        if error.__traceback__ is not None:
+            error.__traceback__ = error.__traceback__.tb_next

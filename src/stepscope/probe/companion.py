@@ -1,0 +1,57 @@
+"""The monitor process, as seen by the process that starts it: the launcher, or a script that calls `watch`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+
+from stepscope.format.layout import Manifest, RunFolder
+from stepscope.probe.faults import say
+from stepscope.probe.startup import MANIFEST_VARIABLE, RUN_VARIABLE
+
+FINISH_SECONDS = 60.0
+
+
+class Companion:
+    """Samples, seals and diagnoses beside the training. Whatever happens to it, the training goes on."""
+
+    def __init__(self, folder: RunFolder, manifest: Manifest, attempt: int, job_pid: int) -> None:
+        self._folder = folder
+        self._arguments = [str(folder.path), str(attempt), str(job_pid), str(os.getpid())]
+        self._manifest = manifest
+        self._reported = False
+        self._process = self._start()
+
+    def _start(self) -> subprocess.Popen[bytes] | None:
+        environment = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        environment[MANIFEST_VARIABLE] = self._manifest.to_json()
+        environment.pop(RUN_VARIABLE, None)
+        try:
+            # In a session of its own, Ctrl-C does not reach it. -P keeps the script's modules off its path.
+            return subprocess.Popen(
+                [sys.executable, "-P", "-m", "stepscope.supervisor.monitor", *self._arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                env=environment,
+                start_new_session=True,
+            )
+        except OSError:
+            return None
+
+    def check(self) -> None:
+        """Warn, once, if the monitor has died."""
+        if not self._reported and (self._process is None or self._process.poll() is not None):
+            self._reported = True
+            say("the monitor died, so system metrics and live findings stop here. Training goes on.")
+
+    def finish(self) -> None:
+        """Have the run sealed, its report written and its summary printed."""
+        if self._process is None or self._process.poll() is not None:
+            self._process = self._start()
+        if self._process is not None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.communicate(b"finish\n", timeout=FINISH_SECONDS)
+        if self._process is None or self._process.returncode != 0:
+            say(f"the report is not ready. `stepscope report {self._folder}` writes it.")

@@ -1,0 +1,47 @@
+"""What runs at the start of every Python process under `stepscope run`.
+
+It loads next to nothing. A script must be able to set OMP_NUM_THREADS before NumPy is imported, and to have
+modules of its own that are named like those of the standard library.
+"""
+
+import atexit
+import os
+import sys
+
+from stepscope.probe.imports import ImportWatch
+
+RUN_VARIABLE = "STEPSCOPE_RUN"
+MANIFEST_VARIABLE = "STEPSCOPE_MANIFEST"  # A copy, since the script may delete the folder.
+ATTEMPT_VARIABLE = "STEPSCOPE_ATTEMPT"
+DISABLE_VARIABLE = "STEPSCOPE_DISABLE"
+
+UNSUPPORTED_FRAMEWORKS = ("jax", "keras", "lightgbm", "mxnet", "tensorflow", "xgboost")
+
+
+def is_disabled() -> bool:
+    return os.environ.get(DISABLE_VARIABLE, "").lower() not in ("", "0", "false", "no")
+
+
+def attach() -> None:
+    if not is_disabled():
+        ImportWatch("torch", _join)
+        atexit.register(_leave)
+
+
+def _join() -> None:
+    try:
+        from stepscope.probe import session
+
+        session.join_launched_run()
+    except Exception as error:
+        sys.stderr.write(f"stepscope: this process is not recorded ({error}). Training goes on.\n")
+
+
+def _leave() -> None:
+    if hasattr(sys, "last_value") or any(name in sys.modules for name in UNSUPPORTED_FRAMEWORKS):
+        try:
+            from stepscope.probe import farewell
+
+            farewell.leave_record()
+        except Exception:
+            return  # The launcher still records the exit code.

@@ -1,0 +1,24 @@
+"""What the parts of the adapter share."""
+
+from __future__ import annotations
+
+from stepscope.probe.publisher import Publisher
+from stepscope.probe.recorder import Recorder
+from stepscope.probe.timeline import Timeline
+from stepscope.probe.torch.courier import Courier
+from stepscope.probe.torch.gap import Gap
+from stepscope.probe.torch.models import Models
+from stepscope.probe.torch.reduce import Reducer
+
+
+class Context:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.faults = recorder.faults
+        self.courier = Courier()
+        self.reducer = Reducer(recorder, self.courier)
+        self.publisher = Publisher(recorder, self.courier)
+        self.timeline = Timeline(self.publisher)
+        self.models = Models()
+        self.gap = Gap()
+        self.compiled = False  # Inside a call of something that `torch.compile` returned.

@@ -1,0 +1,178 @@
+"""Reads gradients at the moment they are final: after the last backward pass, and before any clipping."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from time import perf_counter
+
+import torch
+from torch import Tensor
+
+from stepscope.probe.faults import contained
+from stepscope.probe.summaries import SAMPLE_SIZE, Label, Summary
+from stepscope.probe.torch.context import Context
+from stepscope.probe.torch.origin import Origin
+from stepscope.probe.torch.tensors import Unseen, is_sharded, readable
+from stepscope.probe.torch.updaters import Updater, Updaters
+from stepscope.probe.values import Later, Number
+
+_RETIME_STEPS = 256
+
+
+class Gradients:
+    def __init__(self, context: Context, updaters: Updaters, origin: Origin) -> None:
+        self.faults = context.faults
+        self._context = context
+        self._updaters = updaters
+        self._origin = origin
+        self._summarised: set[int] = set()
+        self._in_norm: set[int] = set()
+        self._norm_seconds = 0.0
+        self._clipped = Updater(-1, "", list)  # Only to remember a sentinel among the clipped parameters.
+
+    def forget(self) -> None:
+        """A backward pass has changed the gradients, so what was read of them is out of date."""
+        step = self._context.timeline.step
+        if self._summarised:
+            step.summaries = [summary for summary in step.summaries if summary.kind != "gradient"]
+            self._summarised = set()
+        self._in_norm = set()
+        step.norms, step.norm_is_whole = [], True
+
+    @contained("gradients")
+    def before_clip(self, parameters: list[Tensor], scale: Number | None) -> None:
+        context = self._context
+        if context.publisher.sampled:
+            with Unseen():
+                self._summarise(None, parameters, scale)
+        # Clipping by a NaN norm spreads the NaN to every gradient, and its origin would be lost.
+        if (
+            context.timeline.step.loss_scale is None
+            and parameters
+            and context.courier.is_direct(parameters[0])
+        ):
+            norm = self._sentinel_norm(self._clipped, parameters)
+            if isinstance(norm, float) and math.isnan(norm):
+                self._origin.in_gradients(self._updaters.labels(None, parameters), parameters)
+
+    @contained("gradients")
+    def after_clip(self, parameters: list[Tensor], norm: Tensor, scale: Number | None) -> None:
+        """Clipping returns the norm from before it, which we then need not compute."""
+        clipped = set(map(id, parameters))
+        value = None if is_sharded(norm) else readable(norm)
+        if value is not None and clipped.isdisjoint(self._in_norm):
+            self._in_norm |= clipped
+            self._add_norm(self._context.courier.number(value), scale, None, [])
+
+    @contained("gradients")
+    def read(self, updater: Updater, parameters: list[Tensor], scale: Number | None) -> None:
+        context = self._context
+        rest = [p for p in parameters if id(p) not in self._in_norm] if self._in_norm else parameters
+        if context.publisher.sampled:
+            with Unseen():
+                summaries = self._summarise(updater, parameters, scale)
+                self._add_norms(updater, rest, scale, summaries)
+        elif not rest:
+            return
+        elif (
+            context.publisher.budget.affords(self._norm_seconds)
+            or not context.publisher.steps % _RETIME_STEPS
+        ):
+            started = perf_counter()
+            self._add_norms(updater, rest, scale, {})
+            self._norm_seconds += (perf_counter() - started - self._norm_seconds) / 2
+        else:
+            context.timeline.step.norm_is_whole = False
+            if (norm := self._sentinel_norm(updater, parameters)) is not None:
+                self._add_norm(norm, scale, updater, parameters)
+
+    def _summarise(
+        self, updater: Updater | None, parameters: list[Tensor], scale: Number | None
+    ) -> dict[int, Summary]:
+        context, made = self._context, {}
+        if all(id(parameter) in self._summarised for parameter in parameters):
+            return {}
+        labels = self._updaters.labels(updater, parameters)
+        for label, parameter in zip(labels, parameters):
+            if id(parameter) not in self._summarised and parameter.grad is not None:
+                summary = context.reducer.summarise("gradient", label, parameter.grad)
+                if summary is not None:
+                    summary.divisor = scale
+                    made[id(parameter)] = summary
+        self._summarised.update(map(id, parameters))
+        context.timeline.step.summaries += made.values()
+        if made:
+            context.recorder.saw("gradients")
+        return made
+
+    def _add_norms(
+        self,
+        updater: Updater | None,
+        parameters: list[Tensor],
+        scale: Number | None,
+        known: dict[int, Summary],
+    ) -> None:
+        self._in_norm.update(map(id, parameters))
+        by_device: dict[torch.device, list[Tensor]] = {}
+        ready: list[Summary] = []
+        for parameter in parameters:
+            gradient = parameter.grad
+            if gradient is None:
+                continue
+            if type(gradient) is not Tensor or gradient.layout is not torch.strided or gradient.requires_grad:
+                sharded = is_sharded(gradient)
+                gradient = readable(gradient)
+                if gradient is None or sharded:
+                    self._context.timeline.step.norm_is_whole = False
+                if gradient is None:
+                    continue
+            if id(parameter) in known and self._context.courier.is_direct(gradient):
+                ready.append(known[id(parameter)])
+            else:
+                by_device.setdefault(gradient.device, []).append(gradient)
+        if ready:
+            self._add_norm(_norm_of(ready), scale, updater, parameters)
+        for gradients in by_device.values():
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+            self._add_norm(self._context.courier.number(norm), scale, updater, parameters)
+
+    def _sentinel_norm(self, updater: Updater, parameters: list[Tensor]) -> Number | None:
+        """A NaN that is born in the backward pass flows to the first layers, so one small gradient shows it."""
+        place = updater.sentinel
+        if place is None or place >= len(parameters) or parameters[place].grad is None:
+            sizes = [
+                (max(p.numel(), 4 * SAMPLE_SIZE), i) for i, p in enumerate(parameters) if p.grad is not None
+            ]
+            place = updater.sentinel = min(sizes)[1] if sizes else None
+        gradient = None if place is None else parameters[place].grad
+        values = None if gradient is None else readable(gradient)
+        return None if values is None else self._context.courier.number(torch.linalg.vector_norm(values))
+
+    def _add_norm(
+        self, norm: Number, scale: Number | None, updater: Updater | None, parameters: list[Tensor]
+    ) -> None:
+        step = self._context.timeline.step
+        if isinstance(norm, Later) or math.isfinite(norm) or step.loss_scale is not None:
+            step.norms.append((norm, scale))
+            return
+        if not math.isnan(norm):  # Finite gradients can overflow a float32 norm.
+            with Unseen():
+                exact = _norm_of(self._summaries_of(parameters))
+            norm = exact if parameters else norm
+        step.norms.append((norm, scale))
+        if math.isnan(norm) and parameters:
+            self._origin.in_gradients(self._updaters.labels(updater, parameters), parameters)
+
+    def _summaries_of(self, parameters: list[Tensor]) -> Iterable[Summary]:
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        summarise = self._context.reducer.summarise
+        return filter(None, [summarise("gradient", Label("", "", 0, ""), gradient) for gradient in gradients])
+
+
+def _norm_of(summaries: Iterable[Summary]) -> float:
+    """The joint norm, or NaN if any value is not finite."""
+    parts = [part for summary in summaries for part in summary.arrived_totals()]
+    if any(part.nan or part.pos_inf or part.neg_inf for part in parts):
+        return math.nan
+    return math.hypot(*[math.sqrt(part.squares) * part.unit for part in parts])

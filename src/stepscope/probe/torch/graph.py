@@ -1,0 +1,71 @@
+"""What the autograd graph tells about a tensor. Only its shape is read, never the tensors that it saved."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from torch import Tensor
+
+_RESHAPING = (
+    "AliasBackward", "CloneBackward", "ExpandBackward", "PermuteBackward", "ReshapeAliasBackward",
+    "SelectBackward", "SliceBackward", "SqueezeBackward", "TBackward", "ToCopyBackward", "TransposeBackward",
+    "UnsafeViewBackward", "UnsqueezeBackward", "ViewBackward",
+)  # fmt: skip
+_SCALING = ("DivBackward", "MulBackward")
+
+
+class _Mark:
+    pass
+
+
+def mark_graph(tensor: Tensor) -> weakref.ref[_Mark] | None:
+    """A weak reference that dies with the graph behind `tensor`. Graph nodes take none themselves."""
+    node: Any = tensor.grad_fn
+    return None if node is None else weakref.ref(node.metadata.setdefault("stepscope", _Mark()))
+
+
+def producer(tensor: Tensor) -> str | None:
+    """The operator that computed the values of `tensor`, such as "Softmax", looking through reshapes."""
+    node = tensor.grad_fn
+    while node is not None and node.name().startswith(_RESHAPING):
+        node = node.next_functions[0][0]
+    return None if node is None else node.name().partition("Backward")[0]
+
+
+def unscaled_node(loss: Tensor) -> tuple[Any, bool]:
+    """The node behind any constant factors of a loss, and whether those factors make it smaller."""
+    node: Any = loss.grad_fn
+    factor = 1.0
+    while node is not None and node.name().startswith(_SCALING):
+        inputs = [source for source, _ in node.next_functions if source is not None]
+        if len(inputs) != 1:
+            break
+        factor *= _factor(node)
+        node = inputs[0]
+    return node, factor < 1
+
+
+def _factor(node: Any) -> float:
+    divides = node.name().startswith("Div")
+    # Reading a tensor that a checkpoint has packed would recompute it.
+    packed = getattr(getattr(node, "_raw_saved_other", None), "unpack_hook", None) is not None
+    other = None if packed else getattr(node, "_saved_other", None)
+    if isinstance(other, Tensor):
+        other = other.item() if other.is_cpu and other.numel() == 1 and type(other) is Tensor else None
+    if not isinstance(other, (int, float)) or other == 0:
+        return 0.5 if divides else 1.0  # A count of tokens, on the device.
+    return abs(1 / other if divides else other)
+
+
+def leaves(loss: Tensor) -> list[Tensor]:
+    """The tensors that a backward pass from `loss` gives gradients to, roughly first layer first."""
+    found, seen, stack = [], set(), [loss.grad_fn]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                found.append(node.variable)
+            stack += [source for source, _ in node.next_functions]
+    return found

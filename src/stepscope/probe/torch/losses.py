@@ -1,0 +1,159 @@
+"""Finds the loss where no backward pass points at it, and notes how loss functions are called."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from stepscope.probe import callsite
+from stepscope.probe.faults import contained
+from stepscope.probe.records import Batch
+from stepscope.probe.summaries import Label
+from stepscope.probe.torch import graph
+from stepscope.probe.torch.loss_inputs import LossCall, describe
+from stepscope.probe.torch.tensors import Unseen, readable
+
+if TYPE_CHECKING:
+    from stepscope.probe.torch.context import Context
+
+_TRACKED_CALLS = 64
+_FACTS_PER_SITE = 6
+_SAME_VALUES = frozenset(
+    "__getitem__ clone contiguous cpu cuda detach double flatten float reshape squeeze to unsqueeze view".split()
+)
+
+
+class Losses:
+    """Listens to the gap after a model returns.
+
+    A hand-written loss is recognised in evaluation by its recipe: the same operators, wired the same way, as
+    made the tensor that training called `backward` on.
+    """
+
+    def __init__(self, context: Context) -> None:
+        self.faults = context.faults
+        self._context = context
+        self._recipes: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._node_recipes: dict[int, int] = {}
+        self._calls = 0
+        self._trained_recipes: set[int] = set()
+        self._averaged: set[str] = set()
+        self._described: list[tuple[int, dict[str, Any]]] = []
+        self._site_calls: collections.Counter[tuple[str | None, str | None]] = collections.Counter()
+        self._fruitless: collections.Counter[str | None] = collections.Counter()
+
+    @contained("losses")
+    def after_model(self, outputs: list[tuple[str, Tensor]], sampled: bool, doubtful: bool) -> None:
+        """Take the loss from a model's output, or else watch for it if this batch may be evaluation."""
+        context = self._context
+        batch = context.timeline.batch
+        self._calls = 0
+        self._recipes.clear()
+        loss = _loss_among(outputs)
+        if loss is not None and (doubtful or loss.is_cpu):
+            self._take(batch, loss, None)
+        if sampled:
+            context.gap.open(self.in_training)
+        elif loss is None and doubtful:
+            # Sampling text or acting in an environment has no loss, so stop paying for the search there.
+            self._fruitless[batch.source] += 1
+            tries = self._fruitless[batch.source]
+            if tries < 16 or tries % 16 == 0:
+                context.gap.open(self.in_evaluation)
+
+    @contained("losses")
+    def in_evaluation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if isinstance(result, Tensor):
+            self._follow(func, args, result, LossCall.of(func, args, kwargs))
+
+    @contained("losses")
+    def in_training(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        if isinstance(result, Tensor):
+            call = LossCall.of(func, args, kwargs)
+            self._follow(func, args, result, call)
+            if call is not None:
+                self.describe_call(call, result)
+
+    def _follow(self, func: Any, args: tuple[Any, ...], result: Tensor, call: LossCall | None) -> None:
+        self._calls += 1
+        if self._calls > _TRACKED_CALLS:
+            self._context.gap.listener = None
+            return
+        name = getattr(func, "__name__", "").strip("_")
+        sources = [self._recipe(arg) for arg in args if isinstance(arg, Tensor)]
+        same = sources and getattr(func, "__name__", "") in _SAME_VALUES
+        recipe = sources[0] if same else hash((name, *sources))
+        if recipe:
+            self._recipes[id(result)] = (weakref.ref(result), recipe)
+        if result.dim() > 0 or not result.is_floating_point():
+            return
+        if result.grad_fn is not None:
+            self._node_recipes[result.grad_fn._sequence_nr()] = recipe  # type: ignore[attr-defined]
+        batch = self._context.timeline.batch
+        if call is not None and batch.loss is None:
+            summed = call.reduction == "sum" and call.function in self._averaged
+            # Put on the scale of the training loss, as the script will do before it prints it.
+            self._take(batch, result.detach() / call.terms() if summed else result, callsite.user_line())
+        elif call is None and not same and recipe in self._trained_recipes:
+            self._take(batch, result, callsite.user_line())
+            self._context.gap.listener = None
+
+    def _recipe(self, tensor: Tensor) -> int:
+        entry = self._recipes.get(id(tensor))
+        return entry[1] if entry is not None and entry[0]() is tensor else 0
+
+    def _take(self, batch: Batch, loss: Tensor, site: str | None) -> None:
+        value = readable(loss)
+        if value is not None:
+            batch.loss, batch.loss_site = self._context.courier.number(value), site
+            self._fruitless.pop(batch.source, None)
+
+    @contained("loss inputs")
+    def describe_call(self, call: LossCall, result: Tensor) -> None:
+        """Record the prediction and the labels of a loss function that was called in a sampled step."""
+        if result.grad_fn is None:
+            return
+        context = self._context
+        batch, site = context.timeline.batch, callsite.user_line()
+        if call.reduction == "mean":
+            self._averaged.add(call.function)
+        label = Label(batch.model or "", f"{call.function}@{site}", 0, call.function)
+        with Unseen():
+            if not any(summary.label == label for summary in batch.summaries):
+                pair = (("prediction", call.prediction), ("label", call.target))
+                batch.summaries += filter(None, [context.reducer.summarise(k, label, t) for k, t in pair])
+            self._site_calls[site, batch.model] += 1
+            count = self._site_calls[site, batch.model]
+            if count > _FACTS_PER_SITE and count & (count - 1):
+                return
+            measured = describe(call, context.courier)
+        known = {"model": batch.model, "is_the_loss": False}
+        self._described.append((result.grad_fn._sequence_nr(), known))  # type: ignore[attr-defined]
+        recorder, function = context.recorder, call.function
+        batch.facts.append(lambda step: recorder.event(step, "loss_call", function, site, measured() | known))
+        recorder.saw("loss inputs")
+
+    @contained("losses")
+    def before_backward(self, loss: Tensor) -> None:
+        """Learn which of the calls that were seen made the training loss."""
+        if self._described or self._node_recipes:
+            node, _ = graph.unscaled_node(loss)
+            numbers = [n._sequence_nr() for n in (loss.grad_fn, node) if n is not None]  # type: ignore[union-attr]
+            for number, known in self._described:
+                known["is_the_loss"] = number in numbers
+            if len(self._trained_recipes) < _TRACKED_CALLS:
+                self._trained_recipes.update(filter(None, map(self._node_recipes.get, numbers)))
+            self._described.clear()
+            self._node_recipes.clear()
+
+
+def _loss_among(outputs: list[tuple[str, Tensor]]) -> Tensor | None:
+    """The output called "loss", or else the only one that is a float with no dimensions."""
+    scalars = [(path, t) for path, t in outputs if t.dim() == 0 and t.is_floating_point()]
+    for path, tensor in scalars:
+        if path == "[loss]":
+            return tensor
+    return scalars[0][1] if len(scalars) == 1 else None

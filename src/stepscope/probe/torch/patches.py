@@ -1,0 +1,235 @@
+"""The few places where PyTorch is wrapped. Nothing is put on a model, so it saves and copies as before."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import timeit
+from collections.abc import Callable, Iterator
+from types import CodeType, GeneratorType
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import dataloader
+
+from stepscope.probe.callsite import caller_like, hide_frames
+from stepscope.probe.faults import contained
+from stepscope.probe.imports import ImportWatch
+from stepscope.probe.recorder import Recorder
+from stepscope.probe.torch.tracker import FAILED, Tracker
+
+Function = Callable[..., Any]
+
+# While Dynamo traces, this is true, and each wrapper is just a call of what it wraps.
+_is_traced = torch.compiler.is_dynamo_compiling
+
+
+class Patches:
+    def __init__(self, recorder: Recorder) -> None:
+        self.faults = recorder.faults
+        self._seconds_per_pass = _time_one_pass()
+        self.tracker = Tracker(recorder, self._seconds_per_pass)
+        self._undo: list[Callable[[], object]] = []
+        self._active = True
+
+    def restart(self, recorder: Recorder) -> None:
+        """Record a forked child on its own."""
+        parent = self.tracker.context
+        parent.gap.close()
+        self.faults = recorder.faults
+        self.tracker = Tracker(recorder, self._seconds_per_pass)
+        self.tracker.context.gap.allowed = parent.gap.allowed
+        self.tracker.context.models = parent.models
+
+    def install(self) -> None:
+        self._patch_core()
+        self._patch_loaders()
+        self._patch_clipping()
+        self._patch_scaler()
+        self._hide_from_compiler()
+        self._undo.append(ImportWatch("torch._dynamo.eval_frame", self._patch_compiler).cancel)
+
+    def remove(self) -> None:
+        self._active = False
+        while self._undo:
+            self._undo.pop()()
+
+    def _replace(self, owners: list[Any], name: str, wrap: Callable[[Function], Function]) -> None:
+        original = getattr(owners[0], name)
+        wrapper = functools.wraps(original)(wrap(original))
+        for owner in owners:
+            inherited = name not in vars(owner)
+            setattr(owner, name, wrapper)
+
+            def undo(owner: Any = owner, inherited: bool = inherited) -> None:
+                # If someone has wrapped ours in turn, it must stay. It then only passes calls on.
+                if vars(owner).get(name) is wrapper:
+                    delattr(owner, name) if inherited else setattr(owner, name, original)
+
+            self._undo.append(undo)
+
+    @contained("steps")
+    def _patch_core(self) -> None:
+        self._replace([torch.nn.Module], "__call__", self._module_call)
+        for owner in (torch.Tensor, torch.autograd):
+            self._replace([owner], "backward", self._around(Tracker.before_backward, Tracker.after_backward))
+        first = Tracker.first_argument
+        self._replace([torch.optim.Optimizer], "__init__", self._around(first, Tracker.after_new_optimizer))
+        self._replace([torch.nn.Module], "load_state_dict", self._around(first, Tracker.after_load))
+
+        def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+            if not _is_traced():
+                closure = args[1] if len(args) > 1 else kwargs.get("closure")
+                self.tracker.before_optimizer(optimizer, callable(closure))
+
+        def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
+            if not _is_traced():
+                self.tracker.after_optimizer()
+
+        self._undo.append(register_optimizer_step_pre_hook(before_step).remove)
+        self._undo.append(register_optimizer_step_post_hook(after_step).remove)
+
+    @contained("data loaders")
+    def _patch_loaders(self) -> None:
+        fetch = self._around(Tracker.before_fetch, Tracker.after_fetch)
+        self._replace([dataloader._BaseDataLoaderIter], "__next__", fetch)
+        self._replace([dataloader.DataLoader], "__iter__", fetch)
+
+    @contained("gradient clipping")
+    def _patch_clipping(self) -> None:
+        for name in ("clip_grad_norm_", "clip_grad_value_"):
+            self._replace([torch.nn.utils.clip_grad, torch.nn.utils], name, self._clip)
+
+    @contained("loss scaling")
+    def _patch_scaler(self) -> None:
+        methods = {
+            "scale": Tracker.after_scale,
+            "unscale_": Tracker.after_unscale,
+            "step": Tracker.after_scaler_step,
+        }
+        for name, after in methods.items():
+            self._replace([torch.amp.GradScaler], name, self._around(Tracker.before_scaler, after))
+
+    def _module_call(self, original: Function) -> Function:
+        def module_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if _is_traced():
+                return original(module, *args, **kwargs)
+            tracker, token = self.tracker, None
+            if tracker.listening:
+                token = tracker.enter_module(module, args, kwargs)
+            else:
+                tracker.passed += 1
+            try:
+                output = original(module, *args, **kwargs)
+            except BaseException as error:
+                if token is not None:
+                    tracker.leave_module(token, module, FAILED)
+                hide_frames(error)
+                raise
+            if token is not None:
+                tracker.leave_module(token, module, output)
+            return output
+
+        return module_call
+
+    def _around(self, before: Function, after: Function) -> Callable[[Function], Function]:
+        def wrap(original: Function) -> Function:
+            def around(*args: Any, **kwargs: Any) -> Any:
+                if _is_traced():
+                    return original(*args, **kwargs)
+                tracker = self.tracker
+                token = before(tracker, args, kwargs) if self._active else None
+                try:
+                    result = original(*args, **kwargs)
+                except BaseException as error:
+                    if token is not None:
+                        after(tracker, token, FAILED)
+                    hide_frames(error)
+                    raise
+                if token is not None:
+                    after(tracker, token, result)
+                return result
+
+            return around
+
+        return wrap
+
+    def _clip(self, original: Function) -> Function:
+        def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            if _is_traced():
+                return original(parameters, *args, **kwargs)
+            tracker, token, result = self.tracker, None, FAILED
+            if isinstance(parameters, (torch.Tensor, list, tuple, Iterator)) and self._active:
+                listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+                # torch warns of a generator that is empty, so that one is handed on as it came.
+                parameters = parameters if not listed and isinstance(parameters, GeneratorType) else listed
+                token = tracker.before_clip(listed)
+            compiled = tracker.context.compiled
+            try:
+                if compiled:
+                    result = original(parameters, *args, **kwargs)
+                else:
+                    result = caller_like(sys._getframe(1))(original, (parameters, *args), kwargs)
+            except BaseException as error:
+                hide_frames(error, 1 if compiled else 2)
+                raise
+            finally:
+                if token is not None:
+                    order = args[1] if len(args) > 1 else kwargs.get("norm_type", 2)
+                    tracker.after_clip(token, result if order == 2 else None)
+            return result
+
+        return clip
+
+    @contained("compiled code")
+    def _hide_from_compiler(self) -> None:
+        """After a graph break, Dynamo compiles every function that is called. Ours must not be among them."""
+        frames = torch._C._dynamo.eval_frame
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        wrappers = (self._module_call, self._around, self._clip, vars(Patches._patch_core)["__wrapped__"])
+        for factory in wrappers:
+            for code in _inner_code(factory.__code__):
+                frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, default))
+        for function in (
+            Tracker.enter_module,
+            hide_frames,
+        ):  # Every contained method shares the first's code.
+            frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+    def _patch_compiler(self) -> None:
+        # The gap must be closed before compiled code checks its guards. If we cannot see that, it stays shut.
+        self.tracker.context.gap.close()
+        self.tracker.context.gap.allowed = bool(self._follow_compiled_calls())
+
+    @contained("losses outside the model")
+    def _follow_compiled_calls(self) -> bool:
+        def wrap(original: Function) -> Function:
+            def set_eval_frame(callback: Any) -> Any:
+                if (callback is not None) != self.tracker.context.compiled:
+                    self.tracker.set_compiled(callback is not None)
+                return original(callback)
+
+            return set_eval_frame
+
+        self._replace([sys.modules["torch._dynamo.eval_frame"]], "_maybe_set_eval_frame", wrap)
+        return True
+
+
+def _inner_code(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _inner_code(constant)
+
+
+def _time_one_pass() -> float:
+    """What a module call pays for going straight through the wrapper, which is too little to time each."""
+
+    def inner(*args: Any, **kwargs: Any) -> None:
+        return None
+
+    def outer(*args: Any, **kwargs: Any) -> None:
+        return None if _is_traced() else inner(*args, **kwargs)
+
+    return min(timeit.repeat(lambda: outer(None, None), number=100, repeat=3)) / 100

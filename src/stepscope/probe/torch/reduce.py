@@ -1,0 +1,130 @@
+"""Reduce a tensor, on its own device, to the few numbers that its statistics are made of."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from stepscope.probe.recorder import Recorder
+from stepscope.probe.summaries import SAMPLE_SIZE, Label, Summary, Totals
+from stepscope.probe.torch.courier import Courier
+from stepscope.probe.torch.tensors import readable
+from stepscope.probe.values import Later
+
+# Work goes chunk by chunk, which caps both the extra memory and the rounding error of a float32 sum.
+CHUNK = 1 << 20
+DEVICE_CHUNK = 1 << 23
+CAREFUL_CHUNK = 1 << 17
+
+_NATIVE = (torch.float32, torch.float64)
+
+
+@functools.lru_cache(maxsize=4096)
+def sample_stride(elements: int, size: int = SAMPLE_SIZE) -> int:
+    """A stride that takes at most `size` values. It shares no factor with any dimension, so none is favoured."""
+    stride = -(-elements // size) or 1
+    while math.gcd(stride, elements) > 1:
+        stride += 1
+    return stride
+
+
+def flat_chunks(tensor: Tensor, limit: int) -> Iterator[Tensor]:
+    """Every value once, in flat pieces of at most `limit`. Only a tensor with gaps is copied, piece by piece."""
+    count = tensor.numel()
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    if count <= limit:
+        yield tensor.reshape(-1)
+    elif tensor.is_contiguous():
+        yield from tensor.view(-1).split(limit)
+    else:
+        axis = next(axis for axis, size in enumerate(tensor.shape) if size > 1)
+        for part in tensor.split(max(tensor.shape[axis] * limit // count, 1), axis):
+            yield from flat_chunks(part, limit)
+
+
+def spread_sample(tensor: Tensor, size: int = SAMPLE_SIZE) -> Tensor:
+    """A flat copy of about `size` evenly spread values. The same tensor always gives the same places."""
+    stride = sample_stride(tensor.numel(), size)
+    return torch.cat([chunk[::stride] for chunk in flat_chunks(tensor, DEVICE_CHUNK)])
+
+
+class Reducer:
+    """Call its methods inside `Unseen`."""
+
+    def __init__(self, recorder: Recorder, courier: Courier) -> None:
+        # An accelerator's results come too late to choose the slow path by. Trouble switches it on for later.
+        self.careful = False
+        self._recorder = recorder
+        self._courier = courier
+
+    def summarise(self, kind: str, label: Label, tensor: Tensor) -> Summary | None:
+        values = readable(tensor)
+        dtype = str(tensor.dtype)[6:]
+        if values is None or not _can_convert(values.dtype):
+            what = f"{type(tensor).__name__} of {dtype}"
+            self._recorder.missed(
+                f"values of type {what}", f"stepscope cannot read them, as in {label.name!r}"
+            )
+            return None
+        summary = Summary(kind, label, dtype, tensor.shape, values.numel())
+        if summary.elements:
+            self.measure(summary, values)
+        return summary
+
+    def measure(self, summary: Summary, values: Tensor) -> None:
+        courier = self._courier
+        direct = courier.is_direct(values)
+        stride, skip = sample_stride(values.numel()), 0
+        for chunk in flat_chunks(values, CHUNK if direct else DEVICE_CHUNK):
+            if chunk.dtype not in _NATIVE:
+                chunk = chunk.to(torch.float32 if chunk.element_size() < 4 else _widest(chunk))
+            summary.sample.append(courier.array(chunk[skip::stride].clone()))
+            skip = (skip - chunk.numel()) % stride
+            if direct:
+                low, high = torch.aminmax(chunk)
+                totals = Totals(low.item(), high.item(), chunk.sum().item(), torch.dot(chunk, chunk).item())
+                if totals.is_sound():
+                    summary.totals.append(totals)
+                    continue
+            elif not self.careful:
+                four = torch.stack([*torch.aminmax(chunk), chunk.sum(), torch.dot(chunk, chunk)])
+                summary.totals.append(self._deliver(four))
+                continue
+            pieces = chunk.split(CAREFUL_CHUNK if direct else CHUNK)
+            summary.totals += [self._deliver(_careful_totals(piece)) for piece in pieces]
+
+    def _deliver(self, totals: Tensor) -> Totals | Later:
+        values = self._courier.array(totals)
+        return values if isinstance(values, Later) else Totals(*values.tolist())
+
+
+def _careful_totals(chunk: Tensor) -> Tensor:
+    """Totals that neither non-finite nor extreme values can spoil. No branch depends on a value."""
+    values = chunk.to(_widest(chunk))
+    finite = values.isfinite()
+    low = values.where(finite, math.inf).min()
+    high = values.where(finite, -math.inf).max()
+    kept = values.where(finite, 0.0)
+    unit = kept.abs().max()
+    kept = kept / unit.where(unit > 0, 1.0)
+    counts = [mask.sum().to(values.dtype) for mask in (values.isnan(), values.isposinf(), values.isneginf())]
+    return torch.stack([low, high, kept.sum(), torch.dot(kept, kept), unit, *counts])
+
+
+def _widest(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.is_mps else torch.float64
+
+
+@functools.cache
+def _can_convert(dtype: torch.dtype) -> bool:
+    """Packed types, such as 4-bit floats, have no conversion."""
+    try:
+        torch.empty(1, dtype=dtype, device="cpu").to(torch.float32)
+    except RuntimeError:
+        return False
+    return True

@@ -1,0 +1,107 @@
+"""Getting at tensors without side effects."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+_MAX_DEPTH = 3
+_MAX_ITEMS = 16
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_SPARSE_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+_GUARDS = [
+    getattr(torch._C, name, nullcontext)
+    for name in ("DisableTorchFunction", "_DisableTorchDispatch", "_DisableAutocast")
+]
+
+
+class Unseen:
+    """Inside, our operators are hidden from the script's modes, subclasses and autocast.
+
+    Selective checkpointing, for one, fails if the forward pass has operators that the recomputation lacks.
+    """
+
+    __slots__ = ("_guards",)
+
+    def __enter__(self) -> None:
+        self._guards = [guard() for guard in _GUARDS]
+        for guard in self._guards:
+            guard.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+
+
+def find_tensors(value: object, path: str = "", depth: int = _MAX_DEPTH) -> list[tuple[str, Tensor]]:
+    """The tensors in a model's input or output, each with its path. Iterators are left alone."""
+    if isinstance(value, Tensor):
+        return [(path, value)]
+    items: Any
+    if depth == 0 or value is None:
+        return []
+    if isinstance(value, (tuple, list)):
+        items = zip(value._fields, value) if hasattr(value, "_fields") else enumerate(value)
+    elif isinstance(value, dict):
+        items = dict.items(value)
+    elif isinstance(value, Mapping) and isinstance(getattr(value, "data", None), dict):
+        items = vars(value).get("data", {}).items()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        items = getattr(value, "__dict__", {}).items()
+    else:
+        return []
+    found = []
+    for key, item in itertools.islice(items, _MAX_ITEMS):
+        found += find_tensors(item, f"{path}[{key}]", depth - 1)
+    return found
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a DTensor of which other ranks hold other values."""
+    return type(tensor) not in _PLAIN_TYPES and any(
+        not placement.is_replicate() for placement in getattr(tensor, "placements", ())
+    )
+
+
+def readable(tensor: Tensor) -> Tensor | None:
+    """The values that this process stores, as a dense real tensor outside the graph. None if there are none.
+
+    A sparse tensor gives its stored values and a DTensor its local shard, so nothing is ever gathered.
+    """
+    if type(tensor) not in _PLAIN_TYPES:
+        local = getattr(tensor, "_local_tensor", None)
+        if local is not None:
+            partial = any(placement.is_partial() for placement in getattr(tensor, "placements", ()))
+            return None if partial else readable(local)
+        dispatch: object = type(tensor).__torch_dispatch__
+        if dispatch is not torch._C._disabled_torch_dispatch_impl or torch.nn.parameter.is_lazy(tensor):
+            return None
+    if tensor.is_nested or tensor.is_quantized or not (tensor.is_cpu or tensor.device.type in DEVICES):
+        return None
+    tensor = tensor.detach()
+    layout = tensor.layout
+    if layout is not torch.strided:
+        if layout is torch.sparse_coo:
+            tensor = tensor.coalesce().values()
+        elif layout in _SPARSE_COMPRESSED:
+            tensor = tensor.values()
+        else:
+            return None
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def has_non_finite(tensor: Tensor, *, masks_are_innocent: bool = False) -> bool:
+    """An exact answer that waits for the device, so it is only for when a NaN is already known."""
+    values = readable(tensor)
+    if values is None or not values.is_floating_point() or values.numel() == 0:
+        return False
+    low, high = torch.aminmax(values.float() if values.element_size() == 1 else values)
+    return not bool(high < torch.inf and (masks_are_innocent or low > -torch.inf))

@@ -1,0 +1,326 @@
+"""The one door from PyTorch into the recorder. Every patch calls a pair of methods here.
+
+A `before_` or `enter_` method returns a token, or None to say that the call is none of our business. The
+patch hands the token and the call's result to the matching method afterwards. Between them the clock runs
+for the script; inside them it runs for us.
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from threading import get_ident
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from stepscope.probe import callsite
+from stepscope.probe.faults import contained
+from stepscope.probe.recorder import Recorder
+from stepscope.probe.records import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
+from stepscope.probe.torch.context import Context
+from stepscope.probe.torch.forward import Forward, ModelCall
+from stepscope.probe.torch.loaders import Loaders
+from stepscope.probe.torch.losses import Losses
+from stepscope.probe.torch.origin import Origin
+from stepscope.probe.torch.tensors import readable
+from stepscope.probe.torch.transforms import is_eager
+from stepscope.probe.torch.updates import Updates
+from stepscope.probe.values import number
+
+FAILED = object()  # The result of a call that raised.
+
+_HANDOVER_SECONDS = 1.0
+
+Arguments = tuple[Any, ...]
+
+
+class Tracker:
+    def __init__(self, recorder: Recorder, seconds_per_pass: float) -> None:
+        self.faults = recorder.faults
+        self.context = context = Context(recorder)
+        self.listening = True  # False where module calls need no look, which is the cheap case.
+        self.passed = 0  # Module calls that went straight through.
+        self._seconds_per_pass = seconds_per_pass
+        self._timeline = context.timeline
+        self._loaders = Loaders(context)
+        self._origin = Origin(context)
+        losses = Losses(context)
+        self._forward = Forward(context, losses, self._origin, self._loaders)
+        self._updates = Updates(context, self._forward, losses, self._origin)
+        self._thread: int | None = None
+        self._in_forward = self._in_backward = self._in_fetch = False
+        self._last_backward = -_HANDOVER_SECONDS
+
+    def _begin(self) -> None:
+        """Stop the script's clock, and end the step that its last update left open."""
+        self.context.gap.close()
+        self._timeline.pause()
+        if self._updates.unsettled:
+            self._updates.settle()
+
+    def _become_worker(self) -> bool:
+        if torch.utils.data.get_worker_info() is not None:
+            return False
+        recorder = self.context.recorder
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        recorder.record.about["torch"] = str(torch.__version__)
+        recorder.start(torch.distributed.get_rank() if distributed else None)
+        self._thread = get_ident()
+        if not self._timeline.batch.seconds[DATA]:
+            self._timeline.forget_time()
+        return True
+
+    def _is_ours(self) -> bool:
+        return get_ident() == self._thread or (self._thread is None and self._become_worker())
+
+    @contained("steps")
+    def enter_module(self, module: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> object:
+        context, activations = self.context, self._forward.activations
+        if activations is not None:
+            context.gap.close()
+            return activations.enter(module) if is_eager() else None
+        if not module._modules and not module._parameters:
+            return None  # A loss or a transform, which the gap sees into.
+        if not is_eager() or (context.compiled and isinstance(module, torch.fx.GraphModule)):
+            context.gap.close()
+            return None
+        layer = context.models.identify(module)
+        if layer is None:
+            return None
+        if not self._is_ours():
+            context.gap.close()
+            context.recorder.missed("model calls on other threads", "one thread per process is followed")
+            return None
+        self._begin()
+        call = self._forward.begin(layer, module, args, kwargs)
+        self._in_forward, self.listening = True, self._forward.activations is not None
+        self._timeline.resume(FORWARD)
+        return call
+
+    @contained("steps")
+    def leave_module(self, token: Any, module: nn.Module, output: object) -> None:
+        timeline, activations = self._timeline, self._forward.activations
+        if isinstance(token, ModelCall):
+            self._in_forward, self.listening = False, True
+            timeline.pause()
+            self._forward.end(token, output)
+            self.context.publisher.hidden_cost += self.passed * self._seconds_per_pass
+            self.passed = 0
+            timeline.resume(token.phase)
+        elif activations is not None:
+            self.context.gap.close()
+            timeline.pause()
+            activations.leave(token, module, output)
+            timeline.resume(FORWARD)
+
+    @contained("steps")
+    def before_fetch(self, args: Arguments, kwargs: dict[str, Any]) -> object:
+        if not self.listening or self._in_forward or self._thread not in (None, get_ident()):
+            return None
+        self._begin()
+        if self._thread is None:
+            self._timeline.forget_time()
+        self._timeline.before_fetch()
+        self._origin.forget()
+        self._in_fetch, self.listening = True, False
+        token = args[0], self._timeline.phase
+        self._timeline.resume(DATA)
+        return token
+
+    @contained("steps")
+    def after_fetch(self, token: tuple[Any, int], result: object) -> None:
+        source, phase = token
+        self._in_fetch, self.listening = False, True
+        self._timeline.pause()
+        if result is FAILED:
+            pass
+        elif isinstance(source, torch.utils.data.DataLoader):
+            self._loaders.started(source, result)
+        else:
+            self._loaders.fetched(source)
+        self._timeline.resume(phase)
+
+    @contained("steps")
+    def before_backward(self, args: Arguments, kwargs: dict[str, Any]) -> object:
+        if self._in_backward:  # Tensor.backward calls autograd.backward, and so does a reentrant checkpoint.
+            return None
+        self.context.gap.close()
+        if self._in_fetch or not is_eager() or not (self._is_ours() or self._take_over()):
+            return None
+        self._begin()
+        roots = args[0] if args else kwargs.get("tensors")
+        tensors = [roots] if isinstance(roots, Tensor) else roots if isinstance(roots, (list, tuple)) else []
+        self._forward.answered()
+        self._loaders.fed_training()
+        loss = self._updates.before_backward([tensor for tensor in tensors if isinstance(tensor, Tensor)])
+        token = loss, self._timeline.phase, self.listening
+        self._in_backward, self.listening = True, False
+        self._timeline.resume(BACKWARD)
+        return token
+
+    def _take_over(self) -> bool:
+        """Follow the thread that trains, if the one that we follow does not."""
+        if (
+            self._thread is None
+            or self._in_forward
+            or perf_counter() - self._last_backward < _HANDOVER_SECONDS
+        ):
+            return False
+        self._thread = get_ident()
+        return True
+
+    @contained("steps")
+    def after_backward(self, token: Any, result: object) -> None:
+        loss, phase, listening = token
+        self._timeline.pause()
+        self._last_backward = perf_counter()
+        try:
+            if result is not FAILED:
+                self._updates.after_backward(loss)
+        finally:
+            self._in_backward, self.listening = False, listening
+        self._timeline.resume(phase)
+
+    @contained("steps")
+    def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
+        if self._in_backward:
+            self._updates.stepped_in_backward = True
+        elif get_ident() == self._thread and is_eager():
+            self.context.gap.close()
+            self._timeline.pause()
+            self._updates.before_step(optimizer, has_closure, next(callsite.frames(), None))
+            self._timeline.resume(OPTIMIZER)
+
+    @contained("steps")
+    def after_optimizer(self) -> None:
+        if self._updates.stepping is not None and get_ident() == self._thread and not self._in_backward:
+            self._timeline.pause()
+            ended = self._updates.after_step()
+            self._timeline.resume(OPTIMIZER if not ended else FORWARD if self._in_forward else OTHER)
+
+    @contained("steps")
+    def before_clip(self, parameters: list[Tensor]) -> object:
+        if get_ident() != self._thread or self._in_backward:
+            return None
+        self.context.gap.close()
+        self._timeline.pause()
+        self._updates.gradients.before_clip(parameters, self._updates.scaling.factor())
+        token = parameters, self._timeline.phase
+        self._timeline.resume(OPTIMIZER)
+        return token
+
+    @contained("steps")
+    def after_clip(self, token: tuple[list[Tensor], int], norm: object) -> None:
+        self._timeline.pause()
+        if isinstance(norm, Tensor):
+            self._updates.gradients.after_clip(token[0], norm, self._updates.scaling.factor())
+        self._timeline.resume(token[1])
+
+    @contained("steps")
+    def before_scaler(self, args: Arguments, kwargs: dict[str, Any]) -> object:
+        """Any of a loss scaler's methods, whose first argument is a loss or an optimizer."""
+        values = (*args, *kwargs.values())
+        if get_ident() != self._thread or len(values) < 2 or not values[0].is_enabled():
+            return None
+        self.context.gap.close()
+        return values[0], values[1], self._updates.optimizer_steps
+
+    @contained("steps")
+    def after_scale(self, token: Any, result: object) -> None:
+        self._updates.scaling.scaled(token[0], token[1], result)
+
+    @contained("steps")
+    def after_unscale(self, token: Any, result: object) -> None:
+        self._updates.scaling.unscaled(self._updates.updaters.of(_innermost(token[1])).serial)
+
+    @contained("steps")
+    def after_scaler_step(self, token: Any, result: object) -> None:
+        _, optimizer, steps_before = token
+        if result is not FAILED and self._updates.optimizer_steps == steps_before:
+            self._timeline.pause()
+            self._updates.skipped(_innermost(optimizer))
+            self._timeline.resume(self._timeline.phase)
+
+    @contained("steps")
+    def first_argument(self, args: Arguments, kwargs: dict[str, Any]) -> object:
+        return args[0] if args else None
+
+    @contained("steps")
+    def after_new_optimizer(self, optimizer: Optimizer, result: object) -> None:
+        if result is not FAILED:
+            self._updates.updaters.of(optimizer).site = callsite.user_line()
+
+    @contained("steps")
+    def after_load(self, module: nn.Module, result: object) -> None:
+        for part in module.modules():
+            self.context.models.loaded.set(part, True)
+
+    @contained("steps")
+    def set_compiled(self, compiled: bool) -> None:
+        self.context.compiled = compiled
+        if compiled:
+            self.context.gap.close()
+
+    @contained("steps")
+    def adopt(self, objects: tuple[object, ...]) -> None:
+        for found in objects:
+            if isinstance(found, nn.Module):
+                self.context.models.register(found)
+        for found in gc.get_objects():
+            if issubclass(type(found), Optimizer) and "state" in vars(found):
+                self._updates.updaters.of(found)
+
+    @contained("logged values")
+    def log(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Record the tensors that are on an accelerator. Return the other values."""
+        if torch.utils.data.get_worker_info() is not None:
+            return {}
+        context, rest = self.context, {}
+        for name, value in values.items():
+            tensor = readable(value) if isinstance(value, Tensor) and value.numel() == 1 else None
+            if tensor is None or context.courier.is_direct(tensor) or get_ident() != self._thread:
+                rest[name] = value if tensor is None else tensor
+                continue
+            later, step = context.courier.number(tensor), self.step_for_log(0)
+
+            def write(step: int = step, name: str = name, later: Any = later) -> None:
+                context.recorder.scalar("train", step, name, number(later))
+
+            context.courier.when_delivered(write)
+        return rest
+
+    def step_for_log(self, otherwise: int) -> int:
+        """The step under way, or the one that has just ended."""
+        if self._thread is None:
+            return otherwise
+        batch, steps = self._timeline.batch, self.context.publisher.steps
+        under_way = batch.backward or self._timeline.step.batches or (batch.grad and batch.training)
+        return steps if under_way else max(steps - 1, 0)
+
+    def finish(self) -> None:
+        self.context.gap.close()
+        self.listening = False
+        if self._thread is not None:
+            self._finish()
+
+    @contained("steps")
+    def _finish(self) -> None:
+        if not self._timeline.batch.backward and self._timeline.batch.training:
+            self._origin.in_abandoned_batch()
+        if self._updates.unsettled:
+            self._updates.settle()
+        self._timeline.finish()
+        self.context.courier.poll(everything=True)
+        if "deepspeed" in sys.modules and not self._updates.optimizer_steps:
+            self.context.recorder.missed("DeepSpeed", "it keeps gradients and updates to itself")
+
+
+def _innermost(optimizer: Any) -> Any:
+    """The optimizer inside wrappers such as Accelerate's and Lightning's, which fire no hook themselves."""
+    while isinstance(inner := vars(optimizer).get("optimizer", vars(optimizer).get("_optimizer")), Optimizer):
+        optimizer = inner
+    return optimizer

@@ -1,0 +1,23 @@
+"""Tells a real, eager call from one that is being traced, transformed, captured or recomputed."""
+
+from __future__ import annotations
+
+import torch
+
+_C = torch._C
+_KEYS = _C._TorchDispatchModeKey
+
+
+def is_eager() -> bool:
+    return not (
+        _C._get_tracing_state()
+        or _C._are_functorch_transforms_active()
+        or _C._current_graph_task_id() != -1  # A checkpoint that `autograd.grad` is recomputing.
+        or torch.compiler.is_compiling()
+        or (_C._len_torch_dispatch_stack() and _is_symbolic())
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def _is_symbolic() -> bool:
+    return any(_C._get_dispatch_mode(key) is not None for key in (_KEYS.FAKE, _KEYS.PROXY))

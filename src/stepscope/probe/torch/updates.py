@@ -1,0 +1,242 @@
+"""Follows backward passes and optimizers, and decides where a step ends."""
+
+from __future__ import annotations
+
+import math
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stepscope.probe import callsite
+from stepscope.probe.records import Loss
+from stepscope.probe.torch import graph
+from stepscope.probe.torch.clearing import Clearing
+from stepscope.probe.torch.context import Context
+from stepscope.probe.torch.coverage import Coverage
+from stepscope.probe.torch.forward import Forward
+from stepscope.probe.torch.gradients import Gradients
+from stepscope.probe.torch.losses import Losses
+from stepscope.probe.torch.origin import Origin
+from stepscope.probe.torch.scaling import Scaling
+from stepscope.probe.torch.tensors import readable
+from stepscope.probe.torch.updaters import BY_HAND, ByHand, Updater, Updaters
+from stepscope.probe.torch.weights import Weights
+from stepscope.probe.values import Later, number
+
+
+class _Stepping:
+    """An outermost `optimizer.step()` that is under way."""
+
+    def __init__(self, updater: Updater, frame: FrameType | None) -> None:
+        self.updater = updater
+        self.frame = frame
+        self.depth = 1
+        self.backward_passes = 0
+        self.inner: tuple[int, ...] = ()
+        self.has_read = False
+
+
+class Updates:
+    def __init__(self, context: Context, forward: Forward, losses: Losses, origin: Origin) -> None:
+        self.updaters = Updaters(context)
+        self.scaling = Scaling(context)
+        self.gradients = Gradients(context, self.updaters, origin)
+        self.stepping: _Stepping | None = None
+        self.unsettled = False  # A backward pass or an update has happened, and the step may be over.
+        self.stepped_in_backward = False
+        self.optimizer_steps = 0
+        self._context = context
+        self._forward = forward
+        self._losses = losses
+        self._origin = origin
+        self._by_hand = ByHand(context, self.updaters)
+        self._weights = Weights(context, self.updaters)
+        self._clearing = Clearing(context, self.updaters)
+        self._coverage = Coverage(context, self.updaters)
+        self._passes = 0  # Backward passes since the last update.
+        self._usual_passes = 0  # The most that an optimizer's step has followed.
+        self._watching_hand = False
+        self._last_model: str | None = None
+
+    def before_backward(self, tensors: list[Tensor]) -> Loss | None:
+        context = self._context
+        batch, sampled = context.timeline.batch, context.publisher.sampled
+        site = callsite.user_line()
+        if sampled:
+            self._forward.training_lines = callsite.user_lines()
+        tensor = self.scaling.before_backward(tensors[0] if len(tensors) == 1 else None)
+        self._passes += 1
+        self._clearing.before_backward(site)
+        # An optimizer that stays silent for longer than ever before may have been compiled.
+        self._watching_hand = self.stepping is None and self._passes > self._usual_passes
+        if self._watching_hand:
+            self._by_hand.aim(self._forward.trained, tensor, sampled)
+        batch.backward = True
+        value = None if tensor is None or tensor.numel() != 1 else readable(tensor)
+        if tensor is None or value is None:
+            context.recorder.missed("the loss of some steps", "backward was not called on a single number")
+            return None
+        self._losses.before_backward(tensor)
+        if self.stepping is not None and self.stepping.backward_passes:
+            return None  # L-BFGS tries many points in one step, and returns the loss at the first.
+        divided = self._passes > 1 and graph.unscaled_node(tensor)[1]
+        loss = Loss(site, context.courier.number(value), divided)
+        batch.losses.append(loss)
+        if isinstance(loss.value, Later):
+            context.courier.send()
+        return loss
+
+    def after_backward(self, loss: Loss | None) -> None:
+        context, stepping = self._context, self.stepping
+        if loss is not None and not self._origin.found:
+            if isinstance(loss.value, Later):
+                context.courier.poll(loss.value)  # Waits for the forward pass only: the backward is queued.
+            if not math.isfinite(number(loss.value)):
+                self._origin.in_loss(loss.site)
+        self._origin.forget()
+        if stepping is not None:
+            stepping.backward_passes += 1
+            if not stepping.has_read:
+                self.gradients.forget()
+                self._read(stepping)
+            return
+        self.gradients.forget()
+        self.unsettled = True
+        if self.stepped_in_backward:
+            self.stepped_in_backward = False
+            context.recorder.missed("gradients and updates", "the optimizers step inside the backward pass")
+            context.timeline.step.updaters = (BY_HAND,)
+        elif self._watching_hand:
+            self._prepare_for_hand()
+
+    def _prepare_for_hand(self) -> None:
+        context, by_hand = self._context, self._by_hand
+        sampled, expected = context.publisher.sampled, self._expects_hand()
+        if expected is None or (expected and sampled):
+            by_hand.remember_weights()
+        if expected or (expected is None and self._passes == 1):
+            parameters = by_hand.updater.parameters()
+            self.gradients.read(by_hand.updater, parameters, self.scaling.factor())
+            if sampled:
+                self._weights.before_update(by_hand.updater, parameters)
+
+    def _expects_hand(self) -> bool | None:
+        if self._context.timeline.is_doubtful():
+            return None
+        return self._by_hand.expects_update(self._passes) if self.updaters.optimizers() else True
+
+    def settle(self) -> None:
+        """Something new begins, so whatever followed the last backward pass is over."""
+        self.unsettled = False
+        context = self._context
+        step = context.timeline.step
+        if not step.updaters and self._watching_hand:
+            moved = self._by_hand.weights_moved(self._passes)
+            no_optimizer = not self.updaters.optimizers()
+            if moved or (self._expects_hand() and (moved is None or no_optimizer)):
+                updater = self._by_hand.updater
+                self._weights.after_update()
+                self._clearing.after_update(updater, updater.parameters() if moved else [], bool(moved))
+                step.updaters, self._usual_passes = (BY_HAND,), 0
+                why = "no optimizer was seen, so each backward pass counts as a step"
+                if not no_optimizer:
+                    why = "the weights change with no visible optimizer step, as when it is compiled"
+                context.recorder.missed("the optimizer and its learning rate", why)
+            elif context.timeline.is_doubtful():
+                self._passes -= 1
+        if step.updaters:
+            self._end_step()
+
+    def _end_step(self) -> None:
+        timeline = self._context.timeline
+        alive = [updater.serial for updater in self.updaters.optimizers()]
+        self._weights.discard()
+        self._passes, self.unsettled, self._forward.trained = 0, False, []
+        if timeline.step.model is None and timeline.batch.model is None:
+            timeline.step.model = next((s.label.model for s in timeline.step.summaries), self._last_model)
+        self._last_model = timeline.batch.model or timeline.step.model
+        timeline.end_step(timeline.leader not in alive or timeline.step.updaters == (BY_HAND,))
+
+    def before_step(self, optimizer: Optimizer, has_closure: bool, frame: FrameType | None) -> None:
+        updater, stepping = self.updaters.of(optimizer), self.stepping
+        if stepping is not None and any(frame is stepping.frame for frame in callsite.frames()):
+            stepping.depth += 1
+            stepping.inner += (updater.serial,)
+            return
+        if updater.serial in self._context.timeline.step.updaters:
+            self._end_step()
+        self.stepping = stepping = _Stepping(updater, frame)
+        if not updater.has_stepped:
+            updater.has_stepped = True
+            self._describe(updater, optimizer)
+        self._note_rate(optimizer)
+        found_inf = getattr(optimizer, "found_inf", None)  # A fused optimizer skips by itself.
+        if isinstance(found_inf, Tensor):
+            self._context.timeline.step.skipped = self._context.courier.number(found_inf)
+        if not has_closure:
+            self._read(stepping)
+
+    def _note_rate(self, optimizer: Optimizer) -> None:
+        step, groups = self._context.timeline.step, optimizer.param_groups
+        rate: Any = groups[0].get("lr") if groups else None
+        if step.lr is None and rate is not None:
+            step.lr = self._context.courier.number(rate) if isinstance(rate, Tensor) else float(rate)
+
+    def _read(self, stepping: _Stepping) -> None:
+        stepping.has_read = True
+        updater = stepping.updater
+        parameters = updater.parameters()
+        self.gradients.read(updater, parameters, self.scaling.factor((updater.serial,)))
+        if self._context.publisher.sampled:
+            self._weights.before_update(updater, parameters)
+
+    def after_step(self) -> bool:
+        """Return whether this ended the outermost `step()`."""
+        stepping = self.stepping
+        if stepping is None:
+            return False
+        stepping.depth -= 1
+        if stepping.depth:
+            return False
+        self.stepping = None
+        self.optimizer_steps += 1
+        if self._context.publisher.sampled:
+            self._weights.after_update()
+            self._coverage.check(self._forward.trained, stepping.updater)
+        self._updated(stepping.updater, stepping.inner)
+        return True
+
+    def skipped(self, optimizer: Optimizer) -> None:
+        """A loss scaler found an overflow, and did not call the optimizer."""
+        self._note_rate(optimizer)
+        self._context.timeline.step.skipped = 1.0
+        self._updated(self.updaters.of(optimizer), ())
+
+    def _updated(self, updater: Updater, inner: tuple[int, ...]) -> None:
+        step = self._context.timeline.step
+        self._clearing.after_update(updater, updater.parameters(), True)
+        self._usual_passes = max(self._usual_passes, self._passes, 1)
+        self._watching_hand = False
+        step.updaters += (updater.serial, *inner)
+        # Another optimizer may yet step on the same gradients. The step stays open until that is known.
+        self.unsettled = True
+        if all(each.serial in step.updaters for each in self.updaters.optimizers()):
+            self._end_step()
+
+    def _describe(self, updater: Updater, optimizer: Optimizer) -> None:
+        parameters = updater.parameters()
+        plain = (bool, int, float, str)
+        groups = [
+            {key: value for key, value in group.items() if isinstance(value, plain)}
+            for group in optimizer.param_groups[:16]
+        ]
+        data = {
+            "serial": updater.serial,
+            "tensors": len(parameters),
+            "elements": sum(parameter.numel() for parameter in parameters),
+            "groups": groups,
+        }
+        context = self._context
+        context.recorder.event(context.publisher.steps, "optimizer", updater.name, updater.site, data)

@@ -1,0 +1,164 @@
+"""Writes one process's journal from a thread of its own, so that nothing else ever waits for the disk."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import BinaryIO
+
+from stepscope.format import journal
+from stepscope.format.errors import StepscopeError, reason
+from stepscope.format.layout import Manifest, RunFolder
+from stepscope.format.processes import HEARTBEAT_SECONDS, ProcessRecord
+from stepscope.format.rows import Row
+from stepscope.probe.faults import Faults, contained
+
+FLUSH_SECONDS = 0.25
+CLOSE_SECONDS = 3.0
+SEGMENT_BYTES = 4 << 20
+QUEUE_ROWS = 20_000
+
+
+class Writer:
+    """The only writer of one process record and of its segments."""
+
+    def __init__(self, folder: RunFolder, manifest: Manifest, record: ProcessRecord, faults: Faults) -> None:
+        self.faults = faults
+        self.record = record
+        self.cpu_seconds = 0.0
+        self._folder = folder
+        self._manifest = manifest
+        self._queue: collections.deque[tuple[str, Row | Callable[[], Iterable[Row]], int]] = (
+            collections.deque()
+        )
+        self._offered = self._taken = self._dropped = 0
+        self._file: BinaryIO | None = None
+        self._segments = 0
+        self._saved_notes: object = None
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="stepscope-writer", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def put(self, table: str, rows: Row | Callable[[], Iterable[Row]], count: int = 1) -> None:
+        """Queue one row, or a function that makes `count` rows on the writer's thread."""
+        if self._offered - self._taken > QUEUE_ROWS:
+            self._dropped += count
+        else:
+            self._offered += count
+            self._queue.append((table, rows, count))
+
+    def flush(self) -> None:
+        """Write what is queued now. Gives up if the writer is stuck."""
+        if self._lock.acquire(timeout=CLOSE_SECONDS):
+            try:
+                self._write(False)
+            finally:
+                self._lock.release()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join(CLOSE_SECONDS)
+        if self._thread.is_alive():
+            self.faults.disabled.setdefault("the run", "the disk did not answer")
+
+    def _work(self) -> None:
+        closing = False
+        while not closing:
+            closing = self._closing.wait(FLUSH_SECONDS)
+            with self._lock:
+                self._write(closing)
+            self.cpu_seconds = time.thread_time()
+        if "the run" in self.faults.disabled:
+            with contextlib.suppress(Exception):
+                self._save_record(closing=True)
+
+    @contained("the run")
+    def _write(self, closing: bool) -> None:
+        rows = self._drain()
+        try:
+            self._follow_folder()
+            if rows:
+                self._append(rows)
+                rows = {}
+            if self._file is not None and (closing or self._file.tell() > SEGMENT_BYTES):
+                self._append({})
+                self._close_segment()
+            self._save_record(closing)
+        except OSError as error:  # Space may come free again, so the next flush tries anew.
+            self._dropped += sum(map(len, rows.values()))
+            self._warn(f"cannot write to {self._folder} ({reason(error)}), so the run will have gaps.")
+            with contextlib.suppress(OSError):
+                self._save_record(closing)
+
+    def _drain(self) -> dict[str, list[Row]]:
+        tables: dict[str, list[Row]] = {}
+        for _ in range(len(self._queue)):
+            table, rows, count = self._queue.popleft()
+            self._taken += count
+            if isinstance(rows, tuple):
+                tables.setdefault(table, []).append(rows)
+            elif made := self._make(rows):
+                tables.setdefault(table, []).extend(made)
+        return tables
+
+    @contained("statistics")
+    def _make(self, rows: Callable[[], Iterable[Row]]) -> list[Row]:
+        return list(rows())
+
+    def _follow_folder(self) -> None:
+        """Start afresh if the folder was deleted, as scripts do that clear their output directory."""
+        if self._file is None or (self._folder.live / self._segment_file(self._segments - 1)).exists():
+            if self._folder.manifest.exists():
+                return
+        self._close_segment()
+        self._folder.prepare(self._manifest)
+        if self._folder.read_manifest().created != self._manifest.created:
+            raise StepscopeError(f"{self._folder} now holds another run")
+        self.record.unobserved["the start of the run"] = "the run's folder was deleted while it was running"
+        self._save_record(closing=False)
+        self._warn(f"{self._folder} was deleted. It is recreated, and holds the run from here on.")
+
+    def _append(self, rows: dict[str, list[Row]]) -> None:
+        if self._file is None:
+            self._file = (self._folder.live / self._segment_file(self._segments)).open("ab", buffering=0)
+            self._segments += 1
+        frame = memoryview(journal.encode_frame(self.record.name, self.record.attempt, rows))
+        start = self._file.tell()
+        try:
+            while frame:
+                frame = frame[self._file.write(frame) :]
+        except OSError:
+            self._file.truncate(start)
+            self._file.seek(start)
+            raise
+
+    def _segment_file(self, number: int) -> str:
+        return journal.segment_name(self.record.name, self.record.attempt, number) + journal.SUFFIX
+
+    def _close_segment(self) -> None:
+        if self._file is not None:
+            self._file.close()
+            self._file = None
+
+    def _save_record(self, closing: bool) -> None:
+        record = self.record
+        record.disabled = dict(self.faults.disabled)
+        record.background_cpu_seconds = max(record.background_cpu_seconds, self.cpu_seconds)
+        if self._dropped:
+            record.unobserved["some rows"] = f"{self._dropped:,} were dropped: the disk was full or too slow"
+        if closing:
+            record.ended = time.time()
+        notes = (len(record.observed), list(record.unobserved), len(record.disabled), closing)
+        if notes != self._saved_notes or time.time() - record.heartbeat > HEARTBEAT_SECONDS:
+            record.save(self._folder)
+            self._saved_notes = notes
+
+    def _warn(self, message: str) -> None:
+        if self.record.role == "worker":  # The monitor meets the same trouble, and tells it in the summary.
+            self.faults.warn("storage", f"{message} Training goes on.")

@@ -1,0 +1,1 @@
+"""Rules: from recorded tables to findings. A rule never sees a framework."""

@@ -1,0 +1,105 @@
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from stepscope.rules.finding import Finding
+from stepscope.rules.rule import NoData, Rule
+from stepscope.store.tables import Event, Tables
+
+_TAKE_LOG_PROBABILITIES = ("nll_loss", "kl_div", "ctc_loss")
+_ROUNDING = 0.02  # Of a row's sum in bfloat16.
+
+
+@dataclass
+class WrongLossInput(Rule):
+    """A loss function is given the wrong kind of score, such as probabilities where it expects logits.
+
+    **Harm.** After a second softmax the loss has a floor and weak gradients, so the model learns slowly and is
+    badly calibrated. Logits in `nll_loss` give a loss with no lower bound, and the weights grow without end.
+
+    **Fix.** `cross_entropy` and `binary_cross_entropy_with_logits` take raw logits. `nll_loss`, `kl_div` and
+    `ctc_loss` take the output of `log_softmax`.
+
+    **What can fool it.** Only PyTorch's own loss functions are seen, and not inside compiled code. A
+    `log_softmax` before `cross_entropy` changes nothing, and is not reported.
+    """
+
+    explains = ("dead_relu", "loss_not_decreasing", "non_finite", "overfit", "vanishing_gradient")
+
+    def __post_init__(self) -> None:
+        self._seen = False
+        self._found: dict[tuple[str, int, str | None], Finding] = {}
+
+    def observe(self, new: Tables) -> None:
+        for event in new.events("loss_call"):
+            self._seen = True
+            key = (event.worker, event.attempt, event.where)
+            if key not in self._found and (finding := self._judge(event)) is not None:
+                self._found[key] = finding
+
+    def findings(self) -> list[Finding]:
+        if not self._seen:
+            raise NoData("no call of one of the framework's loss functions was seen")
+        return list(self._found.values())
+
+    def _judge(self, event: Event) -> Finding | None:
+        facts = event.data
+        # Non-finite values are stored as text, and say nothing about the kind of score.
+        values = {key: value for key, value in facts.items() if isinstance(value, float)}
+        told = _fault(facts, values)
+        if told is None:
+            return None
+        return self.finding(
+            "error",
+            event.step,
+            facts["function"],
+            message=told[0],
+            fix=told[1],
+            where=event.where,
+            worker=event.worker,
+            attempt=event.attempt,
+            producer=facts["producer"],
+            **values,
+        )
+
+
+def _fault(facts: dict[str, Any], values: dict[str, float]) -> tuple[str, str] | None:
+    function, producer, classes = facts["function"], facts["producer"], facts.get("classes", 0)
+    low, high = values.get("input_min", math.nan), values.get("input_max", math.nan)
+    sums = [values.get("row_sum_min", math.nan), values.get("row_sum_max", math.nan)]
+    several_rows = math.prod(facts["input_shape"]) > 3 * classes  # One row can sum to 1 by chance.
+    probabilities = (
+        classes > 1
+        and low >= 0
+        and all(abs(total - 1) < _ROUNDING for total in sums)
+        and (several_rows or producer == "Softmax")
+    )
+    if function == "cross_entropy" and (probabilities or (producer == "Softmax" and low >= 0)):
+        floor = math.log(1 + (classes - 1) / math.e)
+        return (
+            "cross_entropy is given probabilities, and applies softmax to them once more. With "
+            f"{classes:,} classes the loss cannot fall below {floor:.2f}, and its gradients are weak.",
+            "Remove the softmax before the loss, and pass the raw logits.",
+        )
+    if function in ("cross_entropy", "binary_cross_entropy_with_logits") and producer in (
+        "Sigmoid",
+        "Softmax",
+    ):
+        return (
+            f"{function} expects logits, but is given the output of a {producer.lower()}. Scores between 0 and 1 "
+            "keep it from ever becoming confident.",
+            f"Remove the {producer.lower()} before the loss, and pass the raw logits.",
+        )
+    # Unreduced, nll_loss is also a way to pick each row's target, as in a focal loss.
+    picks = function == "nll_loss" and facts["reduction"] == "none" and not facts["is_the_loss"]
+    if function in _TAKE_LOG_PROBABILITIES and high > 1e-3 and not picks:
+        given = "probabilities" if probabilities else f"scores of up to {high:.3g}"
+        other = ", or use cross_entropy on the logits" if function == "nll_loss" else ""
+        return (
+            f"{function} expects log-probabilities, which are never positive, but is given {given}. "
+            "It minimises the wrong quantity.",
+            f"Apply log_softmax{' in place of softmax' if probabilities else ' before the loss'}{other}.",
+        )
+    return None

@@ -1,0 +1,47 @@
+"""`stepscope report`."""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stepscope.cli.options import RunArgument
+from stepscope.format.errors import StepscopeError, reason
+
+
+def report(
+    run: RunArgument = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where to write it. Default: report.html in the run.")
+    ] = None,
+) -> None:
+    """Write a run's report, one HTML file, and print its path."""
+    from stepscope.format.files import replace_file
+    from stepscope.format.layout import shortest
+    from stepscope.rules.engine import diagnose
+    from stepscope.store.catalog import find_run
+    from stepscope.store.reader import Store
+    from stepscope.store.seal import seal
+    from stepscope.views.overview import Overview
+    from stepscope.views.report import write_report
+
+    if out is not None and out.suffix.lower() not in (".html", ".htm"):
+        raise StepscopeError(f"--out {out} is not the name of an HTML file. Write, say: --out report.html")
+    store = Store(find_run(run))
+    diagnosis = diagnose(store)
+    if store.status().state != "running":
+        with contextlib.suppress(OSError):  # Finish what a killed monitor left. The run may be read-only.
+            seal(store.folder)
+            replace_file(store.folder.findings, diagnosis.to_json())
+    path = store.folder.report if out is None else out.absolute()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_report(Overview(store, diagnosis), path)
+    except OSError as error:
+        raise StepscopeError(
+            f"cannot write {shortest(path)}: {reason(error)}. Choose a place with --out."
+        ) from None
+    print(shortest(path))

@@ -1,0 +1,63 @@
+"""`stepscope run`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from stepscope.cli.options import Config, Out, checked_settings
+from stepscope.format.errors import StepscopeError
+
+
+class RunCommand(TyperCommand):
+    """Keeps `-m` and `--` among the arguments, which the parser would refuse or drop."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with_value = {name for p in self.params if not getattr(p, "is_flag", True) for name in p.opts}
+        place = 0
+        while place < len(args) and args[place].startswith("-") and args[place] not in ("-m", "--"):
+            place += 2 if args[place] in with_value else 1
+        return super().parse_args(ctx, [*args[:place], "--", *args[place:]] if place < len(args) else args)
+
+
+def run(
+    target: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="SCRIPT [ARGS]...",
+            help="The script and its own arguments. Also: -m MODULE [ARGS]..., or -- COMMAND...",
+        ),
+    ] = None,
+    out: Out = None,
+    python: Annotated[
+        str | None, typer.Option(metavar="EXE", help="The interpreter for a script or module.")
+    ] = None,
+    config: Config = None,
+) -> None:
+    """Run a training script, watch it, and say what is wrong.
+
+    The script keeps its terminal, signals and exit code. Options of stepscope go before the script's name.
+
+    \b
+      stepscope run train.py --lr 3e-4
+      stepscope run -m package.train
+      stepscope run -- torchrun --nproc-per-node 2 train.py
+    """
+    from stepscope.supervisor import command, launcher
+
+    match target:
+        case ["--", _, *_] if python is not None:
+            raise StepscopeError(
+                "--python has no effect on a COMMAND. Name the interpreter in the command instead."
+            )
+        case ["--", program, *arguments]:
+            chosen = command.for_program([program, *arguments])
+        case ["-m", module, *arguments]:
+            chosen = command.for_module(module, arguments, python)
+        case [script, *arguments] if script not in ("-m", "--"):
+            chosen = command.for_script(script, arguments, python)
+        case _:
+            raise StepscopeError("there is nothing to run. Write: stepscope run train.py")
+    launcher.launch(chosen, checked_settings(config), out)

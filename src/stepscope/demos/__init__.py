@@ -1,0 +1,1 @@
+"""Small trainings with a planted bug. They know nothing of stepscope."""

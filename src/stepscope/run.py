@@ -1,0 +1,108 @@
+"""The public face of a recorded run."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import pandas as pd
+
+from stepscope.format.errors import unknown_name
+from stepscope.rules.engine import diagnose
+from stepscope.rules.finding import Finding
+from stepscope.store.catalog import find_run
+from stepscope.store.reader import Store
+from stepscope.views.plots import Plots
+
+_KINDS = ("weight", "gradient", "update", "activation", "input", "prediction", "label")
+
+
+class Run:
+    """A live, finished or killed run. Each call reads the disk anew, so a live run shows its latest rows.
+
+    Where a file is damaged, the intact rows are returned with a warning. `docs/run-format.md` has the columns.
+    """
+
+    def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
+        self._store = Store(find_run(None if path is None else os.fspath(path)))
+
+    def __repr__(self) -> str:
+        return f"<stepscope.Run {str(self._store.folder)!r}, {self.status}>"
+
+    @property
+    def path(self) -> Path:
+        return self._store.folder.path
+
+    @property
+    def status(self) -> str:
+        """One of "running", "finished", "failed", "interrupted" and "dead" (killed, with no chance to finish)."""
+        return self._store.status().state
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What the rules find in the rows so far, worst first."""
+        _flush_own_recorders()
+        return diagnose(self._store).findings
+
+    @property
+    def skipped(self) -> list[str]:
+        """What is torn or damaged on disk, and is therefore missing from the tables."""
+        return self._store.skipped()
+
+    @property
+    def plot(self) -> Plots:
+        """The report's charts, such as `run.plot.loss()`."""
+        _flush_own_recorders()
+        return Plots(self._store)
+
+    def steps(self) -> pd.DataFrame:
+        """A row per worker, mode and step: loss, learning rate, gradient norm and phase times."""
+        return self._read("steps")
+
+    def scalars(self, name: str = "*") -> pd.DataFrame:
+        """Logged values, and each loss by its call site. `name` may have the wildcards `*` and `?`."""
+        return _matching(self._read("scalars"), name)
+
+    def stats(self, name: str = "*", *, kind: str | None = None) -> pd.DataFrame:
+        """Statistics of the tensors whose name matches, at the sampled steps.
+
+        `kind` is "weight", "gradient", "update", "activation", "input", "prediction" or "label".
+        """
+        if kind is not None and kind not in _KINDS:
+            raise unknown_name("kind", kind, _KINDS)
+        rows = self._read("stats")
+        return _matching(rows if kind is None else rows[rows["kind"] == kind], name)
+
+    def system(self) -> pd.DataFrame:
+        """Samples of CPU, memory, disk, network and GPUs."""
+        return self._read("system")
+
+    def _read(self, table: str) -> pd.DataFrame:
+        _flush_own_recorders()
+        known = len(self._store.damage)
+        rows = self._store.frame(table)
+        for note in list(self._store.damage)[known:]:
+            warnings.warn(f"{self._store.folder}: {note}", stacklevel=3)
+        return rows
+
+
+def open(path: str | os.PathLike[str] | None = None) -> Run:
+    """Open the run at `path`, or the newest under `./stepscope-runs`. Raises `StepscopeError` if there is none."""
+    return Run(path)
+
+
+def _flush_own_recorders() -> None:
+    if "stepscope.probe.recorder" in sys.modules:
+        from stepscope.probe.recorder import flush_all
+
+        flush_all()
+
+
+def _matching(rows: pd.DataFrame, pattern: str) -> pd.DataFrame:
+    # Brackets are part of names, as in "lstm[0]", so they do not open a character class.
+    literal = pattern.replace("[", "[[]")
+    names = [name for name in rows["name"].unique() if fnmatch.fnmatchcase(name, literal)]
+    return rows[rows["name"].isin(names)].reset_index(drop=True)

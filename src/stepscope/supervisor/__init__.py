@@ -1,0 +1,1 @@
+"""Launching a script, and watching over it from outside."""

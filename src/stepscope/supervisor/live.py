@@ -1,0 +1,93 @@
+"""The monitor's reading side: follow the run, announce findings as they fire, and conclude."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+
+from stepscope.format.errors import reason
+from stepscope.format.files import replace_file
+from stepscope.format.layout import Manifest, RunFolder
+from stepscope.probe.faults import Faults, contained
+from stepscope.rules.causes import identity
+from stepscope.rules.engine import Diagnosis, Engine
+from stepscope.rules.registry import configured_rules
+from stepscope.store.reader import Store
+from stepscope.store.seal import seal
+from stepscope.views import terminal
+from stepscope.views.overview import Overview
+from stepscope.views.report import write_report
+from stepscope.views.summary import announcement, summary
+
+SEAL_SECONDS = 10.0
+
+
+class Live:
+    def __init__(self, folder: RunFolder, manifest: Manifest, faults: Faults) -> None:
+        self.faults = faults
+        self._folder = folder
+        self._store = Store(folder.path, manifest)
+        self._follower = self._store.follow()
+        self._engine = Engine(configured_rules(manifest.settings))
+        self._announced: set[object] = set()
+        self._sealed = time.monotonic()
+
+    def job_is_running(self) -> bool:
+        return self._store.status().state == "running"
+
+    def poll(self) -> None:
+        self._announce()
+        if time.monotonic() - self._sealed > SEAL_SECONDS:
+            self._sealed = time.monotonic()
+            self._seal()
+
+    def _catch_up(self) -> bool:
+        fresh = False
+        for new in self._follower.new_rows():
+            self._engine.observe(new)
+            fresh = fresh or new.has("steps") or new.has("events")
+        return fresh
+
+    def _diagnose(self) -> Diagnosis:
+        diagnosis = self._engine.diagnosis()
+        for name, error in self._engine.failures.items():
+            self.faults.warn(
+                f"rule {name}", f"the rule {name} failed ({reason(error)}). The others go on.", error
+            )
+        return diagnosis
+
+    @contained("live findings")
+    def _announce(self) -> None:
+        if not self._catch_up():
+            return
+        diagnosis = self._diagnose()
+        for finding in diagnosis.findings:
+            if finding.severity != "info" and identity(finding) not in self._announced:
+                self._announced.update(map(identity, (finding, *finding.symptoms)))
+                with contextlib.suppress(OSError):
+                    terminal.interject(announcement(finding, terminal.width(sys.stderr)), sys.stderr)
+                    replace_file(self._folder.findings, diagnosis.to_json())
+
+    @contained("sealing")
+    def _seal(self) -> None:
+        with contextlib.suppress(OSError):  # Journals are a complete run, so a full disk loses nothing here.
+            seal(self._folder)
+
+    def conclude(self) -> None:
+        with contextlib.suppress(OSError):
+            self._folder.prepare(self._store.manifest)
+        self._catch_up()
+        diagnosis = self._diagnose()
+        self._seal()
+        overview = Overview(self._store, diagnosis)
+        try:
+            replace_file(self._folder.findings, diagnosis.to_json())
+            write_report(overview, self._folder.report)
+            trouble = None
+        except Exception as error:
+            trouble = reason(error)
+        with contextlib.suppress(OSError):  # The terminal may be gone.
+            terminal.conclude(
+                summary(overview, terminal.width(sys.stderr), report_trouble=trouble), sys.stderr
+            )

@@ -1,0 +1,64 @@
+"""The process beside a training: it samples the machine, runs the rules live, and writes the report.
+
+Its parent tells it on stdin to finish. If the parent is killed instead, it finishes once the job is gone.
+"""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import sys
+import time
+
+from stepscope.format.errors import reason
+from stepscope.format.layout import Manifest, RunFolder
+from stepscope.probe.faults import Faults, say
+from stepscope.probe.startup import MANIFEST_VARIABLE
+from stepscope.supervisor.sampler import Sampler
+
+POLL_SECONDS = 1.0
+BUSY_SHARE = 0.01  # Of a core, for reading and judging. Where a poll costs more, polls are rarer.
+LONGEST_PAUSE_SECONDS = 5.0
+
+
+def main(path: str, attempt: str, job_pid: str, parent_pid: str) -> None:
+    # A scheduler signals every process of a job. The script may use that to save, and still needs its report.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    folder, manifest = RunFolder(path), Manifest.from_json(os.environ[MANIFEST_VARIABLE])
+    faults = Faults(folder)
+    sampler = Sampler(folder, manifest, int(attempt), int(job_pid), faults)
+
+    # Imported only now, so that the first samples do not wait for pandas.
+    from stepscope.supervisor.live import Live
+
+    live = Live(folder, manifest, faults)
+    pause = 0.0
+    while not _told_to_finish(pause):
+        if os.getppid() != int(parent_pid) and not live.job_is_running():
+            break
+        started = time.thread_time()
+        live.poll()
+        pause = min(max((time.thread_time() - started) / BUSY_SHARE, POLL_SECONDS), LONGEST_PAUSE_SECONDS)
+    sampler.stop()
+    live.conclude()
+
+
+def _told_to_finish(seconds: float) -> bool:
+    if not select.select([0], [], [], seconds)[0]:
+        return False
+    if os.read(0, 64):
+        return True
+    time.sleep(min(seconds, POLL_SECONDS / 2))  # The parent has died.
+    return False
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except Exception as error:
+        say(f"the monitor failed ({reason(error)}). Training goes on.")
+        os._exit(1)
+    sys.stderr.flush()
+    os._exit(0)  # Unloading pandas and Arrow would keep the user waiting for nothing.

@@ -1,0 +1,52 @@
+"""Takes system samples on a thread of its own, so that a slow rule leaves no gap in them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+import time
+
+from stepscope.format.layout import Manifest, RunFolder
+from stepscope.format.processes import ProcessRecord
+from stepscope.probe.faults import Faults
+from stepscope.probe.writer import Writer
+from stepscope.supervisor.system import System
+
+
+class Sampler:
+    def __init__(
+        self, folder: RunFolder, manifest: Manifest, attempt: int, job_pid: int, faults: Faults
+    ) -> None:
+        self._record = ProcessRecord("monitor", "monitor", attempt)
+        with contextlib.suppress(OSError):
+            for copy in itertools.count(2):
+                if self._record.claim(folder):
+                    break
+                self._record.name = f"monitor{copy}"
+        self._interval = manifest.settings.system_interval
+        self._system = System(folder, job_pid, faults)
+        self._writer = Writer(folder, manifest, self._record, faults)
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._work, name="sampler", daemon=True)
+        self._writer.start()
+        self._thread.start()
+
+    def _work(self) -> None:
+        stopping = False
+        self._sample()
+        if (gpus := self._system.gpus) is not None:
+            self._record.about = {f"GPU {index}": name for index, name in gpus.names.items()}
+            self._record.unobserved = {} if gpus.absence is None else {"GPUs": gpus.absence}
+        while not stopping:
+            stopping = self._stopping.wait(self._interval - time.monotonic() % self._interval)
+            self._sample()
+
+    def _sample(self) -> None:
+        self._writer.put("system", self._system.sample())
+        self._record.background_cpu_seconds = time.process_time()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._thread.join(2.0)  # A driver call can hang.
+        self._writer.close()

@@ -1,0 +1,44 @@
+"""The chart that shows a finding best. A rule with no entry here gets the loss."""
+
+from __future__ import annotations
+
+from stepscope.rules.finding import Finding
+from stepscope.views.charts import layers, style, training
+from stepscope.views.charts.style import Figure
+from stepscope.views.curves import Curves
+
+HEIGHT = 260
+
+
+def chart_for(finding: Finding, curves: Curves) -> Figure | None:
+    facts = finding.evidence
+    own: Figure | None = None
+    match finding.rule:
+        case "dataloader":
+            own = training.phases(curves)
+        case "vanishing_gradient":
+            own = layers.gradient_by_depth(curves, facts["model"])
+        case "parameters_not_optimized":
+            own = layers.weight_drift(curves, facts["model"], facts["parameters"])
+        case "dead_relu":
+            own = _at_step(layers.silent_units(curves, facts["model"], facts["layers"]), finding, curves)
+        case "gradients_not_cleared":
+            own = _at_step(training.gradient_norm(curves), finding, curves)
+    chart = own or _at_step(training.loss(curves), finding, curves)
+    if chart is None:
+        return None
+    if facts.get("chance") and len(curves.train):
+        ends = curves.train["x"].iloc[[0, -1]]
+        dashes = {"color": style.GREY, "width": 1.4, "dash": "dash"}
+        chart["data"].append(
+            style.line("guessing", ends, [facts["chance"]] * 2, style.GREY, mode="lines", line=dashes)
+        )
+        chart["layout"]["showlegend"] = True
+    chart["layout"]["height"] = HEIGHT
+    return chart
+
+
+def _at_step(chart: Figure | None, finding: Finding, curves: Curves) -> Figure | None:
+    x = finding.step + curves.offsets.get(finding.evidence.get("attempt", 0), 0)
+    at_the_end = len(curves.train) > 1 and x >= curves.train["x"].iloc[-1] and finding.rule != "non_finite"
+    return chart if chart is None or at_the_end else style.mark(chart, x, f"step {finding.step:,}")

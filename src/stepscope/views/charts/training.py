@@ -1,0 +1,115 @@
+"""Charts of the vitals: loss, learning rate, gradient norm, logged values and step phases."""
+
+from __future__ import annotations
+
+import itertools
+
+import numpy as np
+
+from stepscope.format.rows import PHASES
+from stepscope.views.charts import style
+from stepscope.views.charts.style import Figure
+from stepscope.views.curves import Curves
+
+LOGGED_CHARTS = 24
+
+_EVALUATION_SETS = 5
+_PHASE_BARS = 120
+_PHASE_COLOURS = dict(
+    zip(PHASES, (style.ORANGE, style.BLUE, style.PURPLE, style.GREEN, style.GREY, style.PINK), strict=True)
+)
+
+
+def loss(curves: Curves) -> Figure | None:
+    train, traces = curves.train, []
+    colours = itertools.cycle(style.SERIES[1:])
+    if train["loss"].notna().any():
+        smooth = len(train) >= 100
+        raw = {"opacity": 0.3, "showlegend": False} if smooth else {}
+        traces.append(
+            style.line("each step" if smooth else "training", train["x"], train["loss"], style.BLUE, **raw)
+        )
+        if smooth:
+            finite = train[np.isfinite(train["loss"])]
+            mean = finite["loss"].rolling(len(train) // 50 + 3, center=True, min_periods=1).mean()
+            every = len(finite) // 500 + 1
+            traces.append(style.line("training, smoothed", finite["x"][::every], mean[::every], style.BLUE))
+    sets = sorted(curves.evaluations.groupby("source"), key=lambda pair: -len(pair[1]))[:_EVALUATION_SETS]
+    for source, passes in sets:
+        name = "evaluation" if len(sets) == 1 else f"evaluation at {source}"
+        mode = "lines+markers" if len(passes) < 60 else "lines"
+        traces.append(style.line(name, passes["x"], passes["loss"], next(colours), mode=mode))
+    values = [value for trace in traces for value in trace["y"]]
+    spoiled = np.concatenate([rows["x"][rows["non_finite"]] for rows in (train, curves.evaluations)])
+    if len(spoiled):
+        shown = np.sort(spoiled)[np.unique(np.linspace(0, len(spoiled) - 1, 100).astype(int))]
+        crosses = {"color": style.RED, "symbol": "x", "size": 7}
+        top = np.full(len(shown), max(values, default=1.0))
+        traces.append(
+            style.line(
+                "NaN or inf", shown, top, style.RED, mode="markers", marker=crosses, hoverinfo="x+name"
+            )
+        )
+    if not traces:
+        return None
+    chart = style.figure(traces, "step", "loss", type=style.scale_for(values))
+    for offset in list(curves.offsets.values())[1:]:
+        style.mark(chart, offset, "resumed", style.GREY)
+    return chart
+
+
+def vital(curves: Curves, column: str, title: str, colour: str) -> Figure | None:
+    train = curves.train
+    if not np.isfinite(train[column]).any():
+        return None
+    trace = style.line(title, train["x"], train[column], colour)
+    scale = style.scale_for(train[column])
+    return style.figure([trace], "step", title, height=220, type=scale, rangemode="tozero")
+
+
+def gradient_norm(curves: Curves) -> Figure | None:
+    return vital(curves, "grad_norm", "gradient norm", style.PURPLE)
+
+
+def learning_rate(curves: Curves) -> Figure | None:
+    return vital(curves, "lr", "learning rate", style.GREEN)
+
+
+def logged(curves: Curves) -> dict[str, Figure]:
+    """A chart for each name that the script logged, and for each loss if there are several."""
+    series = dict(iter(curves.scalars.groupby("name", sort=False)))
+    losses = [name for name in series if str(name).startswith("loss@")]
+    charts = {}
+    for name, rows in series.items():
+        if losses != [name] and len(charts) < LOGGED_CHARTS:
+            mean = rows.groupby("x")["value"].mean()
+            trace = style.line(str(name), mean.index, mean, style.TEAL, points=1000)
+            charts[str(name)] = style.figure([trace], "step", height=200, type=style.scale_for(mean))
+    return charts
+
+
+def phases(curves: Curves) -> Figure | None:
+    train = curves.train
+    if not len(train):
+        return None
+    width = -(-len(train) // _PHASE_BARS)
+    means = train[["x", *(f"{phase}_ms" for phase in PHASES)]].groupby(np.arange(len(train)) // width).mean()
+    traces = [
+        {
+            "type": "bar",
+            "name": phase,
+            "x": means["x"].round(1).tolist(),
+            "y": style.numbers(means[f"{phase}_ms"]),
+            "width": 0.9 * width,
+            "marker": {"color": colour, "line": {"width": 0}},
+            "hovertemplate": "%{y:.3~r} ms",
+        }
+        for phase, colour in _PHASE_COLOURS.items()
+        if means[f"{phase}_ms"].any()
+    ]
+    totals = means.drop(columns="x").sum(axis=1)
+    # The first step often takes a hundred times as long as the rest, and would flatten them.
+    limit = {"range": [0, 1.15 * totals.iloc[1:].max()]} if len(totals) > 3 else {}
+    chart = style.figure(traces, "step" if width == 1 else f"step (means of {width:,})", "ms a step", **limit)
+    chart["layout"]["barmode"] = "stack"
+    return chart

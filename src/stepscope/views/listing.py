@@ -1,0 +1,81 @@
+"""A line for each run in a folder."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from dataclasses import dataclass
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from stepscope.format.errors import StepscopeError
+from stepscope.format.layout import RunFolder
+from stepscope.rules.engine import diagnose
+from stepscope.store.reader import Store
+from stepscope.views import wording
+from stepscope.views.summary import TONES
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    path: str
+    status: str
+    steps: int | None = None
+    seconds: float | None = None
+    severity: str | None = None
+    verdict: str = ""
+
+
+def describe(folder: RunFolder) -> Entry:
+    try:
+        store = Store(folder.path)
+    except StepscopeError:
+        return Entry(folder.path.name, str(folder.path), "unreadable", verdict="`stepscope check` says why")
+    status = store.status()
+    rows = store.frame("steps", ["attempt", "mode", "step"])
+    steps = int((rows[rows["mode"] == "train"].groupby("attempt")["step"].max() + 1).sum())
+    # The findings.json of a run that has not concluded may be behind.
+    found = [
+        pair for pair in _findings(store, stored=status.state not in ("running", "dead")) if pair[0] != "info"
+    ]
+    if found:
+        verdict = found[0][1] + (f" +{len(found) - 1}" if len(found) > 1 else "")
+    else:
+        verdict = "none" if steps else "no training"
+    severity = found[0][0] if found else None
+    return Entry(
+        folder.path.name, str(folder.path), status.state, steps, round(status.seconds, 3), severity, verdict
+    )
+
+
+def _findings(store: Store, *, stored: bool) -> list[tuple[str, str]]:
+    if stored:
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            return [
+                (f["severity"], f["rule"]) for f in json.loads(store.folder.findings.read_bytes())["findings"]
+            ]
+    return [(finding.severity, finding.rule) for finding in diagnose(store).findings]
+
+
+def table(entries: list[Entry]) -> list[Text]:
+    cells = [("RUN", "STATUS", "STEPS", "TIME")] + [
+        (
+            wording.printable(entry.name),
+            entry.status,
+            "" if entry.steps is None else f"{entry.steps:,}",
+            "" if entry.seconds is None else wording.duration(entry.seconds),
+        )
+        for entry in entries
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    lines = [
+        f"{name}{' ' * (widths[0] - cell_len(name))}  {status:{widths[1]}}  {steps:>{widths[2]}}  {time:>{widths[3]}}  "
+        for name, status, steps, time in cells
+    ]
+    rows = zip(lines[1:], entries, strict=True)
+    return [
+        Text(lines[0] + "FINDINGS", "dim"),
+        *(Text.assemble(line, (entry.verdict, TONES.get(entry.severity or "", ""))) for line, entry in rows),
+    ]

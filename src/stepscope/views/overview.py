@@ -1,0 +1,195 @@
+"""The facts of a run that both the summary and the report tell."""
+
+from __future__ import annotations
+
+import collections
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from stepscope.format.rows import PHASES
+from stepscope.rules.engine import Diagnosis
+from stepscope.rules.finding import SEVERITIES
+from stepscope.store.reader import Store
+from stepscope.views import wording
+from stepscope.views.curves import Curves
+
+# What a run should have, and why it may not. A probe declares anything more specific itself.
+_EXPECTED = {
+    "activations": "no model was called as a module outside compiled code",
+    "gradients": "no parameter had a gradient in a sampled step",
+    "weights": "no parameters were found",
+    "loss inputs": "the loss is written by hand or compiled",
+    "data wait": 'no DataLoader fed the training, so time for data counts as "other"',
+}
+
+
+class Verdict(NamedTuple):
+    tone: str  # A severity, "clear" or "unknown".
+    text: str
+
+
+class Overview:
+    def __init__(self, store: Store, diagnosis: Diagnosis) -> None:
+        self.store = store
+        self.diagnosis = diagnosis
+        self.manifest = store.manifest
+        self.processes = store.processes()
+        self.status = store.status()
+        self.curves = Curves(store)
+        self.workers = [record for record in self.processes if record.role == "worker"]
+
+    @cached_property
+    def steps(self) -> int:
+        return len(self.curves.train)
+
+    @cached_property
+    def headline(self) -> list[str]:
+        """How it ended, how far it got, and how long it took."""
+        parts = [self.status.detail]
+        if self.steps:
+            parts.append(wording.count(self.steps, "step"))
+        if (workers := len({record.name for record in self.workers})) > 1:
+            parts.append(wording.count(workers, "worker"))
+        return [*parts, wording.duration(self.status.seconds)]
+
+    @cached_property
+    def verdict(self) -> Verdict:
+        counts = collections.Counter(finding.severity for finding in self.diagnosis.findings)
+        outcomes = collections.Counter(self.diagnosis.rules.values())
+        told = [wording.count(counts[s], "note" if s == "info" else s) for s in SEVERITIES if counts[s]]
+        if counts["error"] or counts["warning"]:
+            listed = " and ".join(filter(None, [", ".join(told[:-1]), told[-1]]))
+            return Verdict("error" if counts["error"] else "warning", f"Found {listed}.")
+        if self.status.state in ("failed", "dead"):
+            seen = "No rule found a cause." if self.steps else "No training step was seen."
+            subject = "The script was" if self.status.detail.startswith("killed") else "The script"
+            return Verdict("error", f"{subject} {self.status.detail}. {seen}")
+        if not self.steps:
+            yet = " yet" if self.status.state == "running" else ""
+            return Verdict("unknown", f"No training was seen{yet}, so there is nothing to diagnose.")
+        if not outcomes["clear"] + outcomes["fired"]:
+            return Verdict("unknown", "No rule had enough data for a verdict.")
+        tally = [f"{wording.count(outcomes['clear'], 'rule')} clear"]
+        tally += [
+            f"{outcomes[o]} {word}"
+            for o, word in (("no_data", "without data"), ("failed", "failed"))
+            if outcomes[o]
+        ]
+        return Verdict("clear", f"No problem found: {', '.join(tally + told)}.")
+
+    @cached_property
+    def advice(self) -> str | None:
+        """What to do about a run that shows no training."""
+        exception = self.status.exception or {}
+        if self.steps or self.status.state == "running":
+            return None
+        if exception.get("type") == "ModuleNotFoundError":
+            return f"It ran under {self.manifest.command[0]}. --python chooses another interpreter."
+        if self.status.state != "finished":
+            return None
+        if self.workers and len(self.curves.steps):
+            return "A model ran, but its weights were never updated."
+        return "Only system metrics were recorded. stepscope follows PyTorch, in any Python that reads PYTHONPATH."
+
+    @cached_property
+    def loss(self) -> str | None:
+        train, evaluations = self.curves.train, self.curves.evaluations
+        losses = train["loss"][train["loss"].notna() | train["non_finite"]]
+        parts = []
+        if len(losses):
+            tail = losses.iloc[-max(min(len(losses) // 20, 100), 1) :]
+            last = tail.iloc[-1] if not np.isfinite(tail.iloc[-1]) else tail[np.isfinite(tail)].mean()
+            parts.append(f"{wording.figure(losses.iloc[0])} → {wording.figure(last)} in training")
+        if len(evaluations):
+            latest = evaluations[evaluations["x"] == evaluations["x"].max()]["loss"]
+            parts.append(f"last evaluation {' and '.join(map(wording.figure, latest.iloc[:2]))}")
+        return ", ".join(parts) or None
+
+    @cached_property
+    def _timed(self) -> pd.DataFrame:
+        """The steps that are typical of the run. The first pays for warming up."""
+        train = self.curves.train
+        return train.iloc[1:] if len(train) > 1 else train
+
+    @cached_property
+    def step_seconds(self) -> float:
+        return float(self._timed["duration_ms"].mean()) / 1e3
+
+    @cached_property
+    def phase_shares(self) -> list[tuple[str, float]]:
+        """Each phase of the script's own, with its share of a step, largest first."""
+        totals = {phase: float(self._timed[f"{phase}_ms"].sum()) for phase in PHASES if phase != "stepscope"}
+        whole = sum(totals.values()) or 1.0
+        return sorted(((phase, ms / whole) for phase, ms in totals.items()), key=lambda pair: -pair[1])
+
+    @cached_property
+    def time(self) -> str | None:
+        if not self.steps:
+            return None
+        shares = ", ".join(f"{phase} {share:.0%}" for phase, share in self.phase_shares if share >= 0.005)
+        return f"{wording.duration(self.step_seconds)} a step: {shares}"
+
+    @cached_property
+    def cost(self) -> str | None:
+        """Our time in the training process, writer thread included."""
+        if not self.steps:
+            return None
+        steps, workers = self.curves.steps, max(len({record.name for record in self.workers}), 1)
+        writing = sum(record.background_cpu_seconds for record in self.workers) / workers
+        total = float(steps["stepscope_ms"].sum()) / 1e3 / workers + writing
+        text = f"{wording.duration(total)} in all"
+        if self.steps < 40:
+            return text
+        late = self.curves.train.iloc[self.steps // 2 :]
+        each = float(late["stepscope_ms"].mean()) / 1e3 + writing / self.steps
+        share = each / (float(late["duration_ms"].mean()) / 1e3)
+        return f"{text}; {wording.duration(each)} a step ({wording.percent(share)}) in the second half"
+
+    @cached_property
+    def machine(self) -> str | None:
+        system, parts = self.curves.system, []
+        if system["job_cpu_cores"].notna().any():
+            parts.append(f"{system['job_cpu_cores'].mean():.1f} of {system['cpu_limit'].max():g} cores")
+        if system["job_memory_bytes"].notna().any():
+            parts.append(f"up to {wording.size(system['job_memory_bytes'].max())} of memory")
+        busy = np.concatenate([[], *system["gpu_percent"].dropna()])
+        if np.isfinite(busy).any():
+            parts.append(f"GPU {np.nanmean(busy):.0f}% busy")
+        return ", ".join(parts) or None
+
+    @cached_property
+    def disabled(self) -> dict[str, str]:
+        return {feature: why for record in self.processes for feature, why in record.disabled.items()}
+
+    @cached_property
+    def unobserved(self) -> dict[str, str]:
+        declared = {topic: why for record in self.processes for topic, why in record.unobserved.items()}
+        if not self.steps:
+            return {"training": "no update of any weights was seen", **declared}
+        seen = {topic for record in self.workers for topic in record.observed}
+        missing = {
+            topic: why
+            for topic, why in _EXPECTED.items()
+            if topic not in seen
+            and topic not in self.disabled
+            and not any(topic in other for other in declared)
+        }
+        if not len(self.curves.evaluations):
+            missing["evaluation loss"] = "no loss was computed outside training"
+        return {**missing, **declared}
+
+    @cached_property
+    def observed(self) -> list[str]:
+        seen = {topic: None for record in self.workers for topic in record.observed}
+        return [
+            *(["steps", "phase times"] if self.steps else []),
+            *seen,
+            *(["system"] if len(self.curves.system) else []),
+        ]
+
+    @cached_property
+    def skipped(self) -> list[str]:
+        return self.store.skipped()

@@ -1,0 +1,40 @@
+"""The report's charts as Plotly figures, for notebooks."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stepscope.format.errors import StepscopeError, unknown_name
+from stepscope.store.reader import Store
+from stepscope.views.charts import layers, training
+from stepscope.views.charts.style import Figure
+from stepscope.views.curves import Curves
+
+
+class Plots:
+    """Each method returns a `plotly.graph_objects.Figure`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def loss(self) -> Any:
+        """The training and evaluation losses."""
+        return _figure(training.loss(Curves(self._store)), "loss")
+
+    def layers(self, measure: str = "gradient") -> Any:
+        """A heat map of layer by step, of "gradient", "update", "activation", "zeros" or "weight"."""
+        if measure not in layers.MEASURES:
+            raise unknown_name("measure", measure, layers.MEASURES)
+        return _figure(layers.heat_map(Curves(self._store), measure), f"{measure} statistics")
+
+    def phases(self) -> Any:
+        """Where the time of a step goes."""
+        return _figure(training.phases(Curves(self._store)), "training steps")
+
+
+def _figure(chart: Figure | None, what: str) -> Any:
+    if chart is None:
+        raise StepscopeError(f"this run has no {what} to plot. Its report says what was not observed.")
+    from plotly import graph_objects
+
+    return graph_objects.Figure(chart).update_layout(template="plotly_white")

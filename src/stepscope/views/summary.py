@@ -1,0 +1,141 @@
+"""The text that a run ends with, and the announcement of a finding while it runs."""
+
+from __future__ import annotations
+
+from rich.console import Console
+from rich.text import Text
+
+from stepscope.format.layout import shortest
+from stepscope.rules.finding import Finding
+from stepscope.views import wording
+from stepscope.views.overview import Overview
+
+SCREEN_LINES = 23  # The shell's prompt takes the last line of 24.
+INDENT = 8
+
+TONES = {
+    "error": "bold red",
+    "warning": "bold yellow",
+    "info": "bold cyan",
+    "clear": "bold green",
+    "unknown": "bold",
+}
+
+_console = Console()
+
+
+def _row(label: str, body: str | Text, width: int, style: str = "dim", most: int = 6) -> list[Text]:
+    """A label with its text beside it, wrapped, and cut at `most` lines."""
+    text = Text(wording.printable(body)) if isinstance(body, str) else body
+    lines = list(text.wrap(_console, width - INDENT, overflow="fold"))
+    for line in lines:
+        line.rstrip()
+    if len(lines) > most:
+        lines = lines[:most]
+        lines[-1] = lines[-1][: width - INDENT - 1] + "…"
+    return [
+        Text.assemble((label.ljust(INDENT) if not n else " " * INDENT, style), line)
+        for n, line in enumerate(lines)
+    ]
+
+
+def place(finding: Finding) -> list[str]:
+    """Where a finding is: step, layer, line, and the worker if that is worth saying."""
+    worker, attempt = finding.evidence.get("worker", "main"), finding.evidence.get("attempt", 0)
+    parts = [f"step {finding.step:,}", finding.subject, finding.where or ""]
+    parts += [worker if worker != "main" else "", f"attempt {attempt + 1}" if attempt else ""]
+    return [wording.printable(part) for part in parts if part]
+
+
+def _title(finding: Finding, width: int, most: int = 2) -> list[Text]:
+    title = Text.assemble((finding.rule, "bold"), " · " + " · ".join(place(finding)))
+    return _row(finding.severity, title, width, TONES[finding.severity], most)
+
+
+def _finding(finding: Finding, width: int) -> list[Text]:
+    lines = _title(finding, width) + _row("", finding.message, width)
+    if finding.symptoms:
+        symptoms = ", ".join(dict.fromkeys(symptom.rule for symptom in finding.symptoms))
+        lines += _row("", Text(f"This explains: {symptoms}", "dim"), width)
+    return lines + _row("", Text.assemble(("Fix: ", "bold"), wording.printable(finding.fix)), width)
+
+
+def announcement(finding: Finding, width: int) -> list[Text]:
+    return [_rule_line("stepscope", width), *_finding(finding, width), Text("─" * width, "dim")]
+
+
+def _rule_line(title: str, width: int) -> Text:
+    text = Text(wording.printable(title), "bold")
+    text.truncate(width - 6, overflow="ellipsis")
+    return Text.assemble(("── ", "dim"), text, (" " + "─" * (width - 4 - text.cell_len), "dim"))
+
+
+def summary(
+    overview: Overview, width: int, *, fit_screen: bool = True, report_trouble: str | None = None
+) -> list[Text]:
+    name = overview.manifest.name
+    top = [
+        _rule_line(
+            " · ".join(["stepscope", name if len(name) < 24 else name[:22] + "…", *overview.headline]), width
+        )
+    ]
+    top += Text(overview.verdict.text, TONES[overview.verdict.tone]).wrap(_console, width)
+    exception = overview.status.exception
+    if exception is not None and exception["type"] != "KeyboardInterrupt":
+        top += _row(
+            "Crash", f"{exception['type']}: {exception['message']}".rstrip(": "), width, "bold red", 2
+        )
+    if overview.advice is not None:
+        top += Text(wording.printable(overview.advice)).wrap(_console, width)
+
+    rows = {
+        "Loss": overview.loss,
+        "Time": overview.time,
+        "Machine": overview.machine,
+        "Cost": overview.cost,
+        "Unseen": _unseen(overview),
+        "Damage": overview.skipped
+        and f"{wording.count(len(overview.skipped), 'place')} skipped: {overview.skipped[0]}",
+    }
+    bottom = [line for label, text in rows.items() if text for line in _row(label, text, width, most=2)]
+    report = overview.store.folder.report
+    if report_trouble is not None:
+        bottom += _row("Report", f"could not be written: {report_trouble}", width, most=2)
+    elif report.exists():
+        # Never wrapped, so that it can be copied.
+        bottom.append(Text.assemble(("Report".ljust(INDENT), "dim"), wording.printable(shortest(report))))
+    room = SCREEN_LINES - len(top) - len(bottom) if fit_screen else None
+    return [*top, *_findings(overview.diagnosis.findings, width, room), *bottom]
+
+
+def _unseen(overview: Overview) -> str:
+    """What the user might wrongly take for checked. The report has the full list."""
+    failed = [
+        f"rule {name} (failed)" for name, outcome in overview.diagnosis.rules.items() if outcome == "failed"
+    ]
+    routine = ("GPUs", "training", "evaluation loss", "data wait", "loss inputs")
+    missed = [topic for topic in overview.unobserved if topic not in routine]
+    return ", ".join([*(f"{feature} (failed)" for feature in overview.disabled), *failed, *missed])
+
+
+def _findings(findings: list[Finding], width: int, room: int | None) -> list[Text]:
+    """As many findings in full as fit, then titles alone, then a count of the rest."""
+    whole = [_finding(finding, width) for finding in findings]
+    if room is None or sum(map(len, whole)) <= room:
+        return [line for lines in whole for line in lines]
+    shown: list[Text] = []
+    full = 0
+    while (
+        full < len(whole)
+        and len(shown) + len(whole[full]) + (min(len(whole) - full, 4) if full else 1) <= room
+    ):
+        shown += whole[full]
+        full += 1
+    titles = findings[full:][: max(room - len(shown) - 1, 0)]
+    shown += [line for finding in titles for line in _title(finding, width, most=1)]
+    rest = len(findings) - full - len(titles)
+    more = f"And {rest} more. " if rest else ""
+    return [
+        *shown,
+        *_row("", Text(f"{more}`stepscope check` prints every finding in full.", "dim"), width, most=1),
+    ]

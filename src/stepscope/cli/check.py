@@ -33,6 +33,4 @@ def check(
         for note in store.skipped():
             print(f"stepscope: {note}", file=sys.stderr)
     else:
-        terminal.show(
-            summary(Overview(store, diagnosis), terminal.width(sys.stdout), fit_screen=False), sys.stdout
-        )
+        terminal.show(summary(Overview(store, diagnosis), terminal.width(sys.stdout), fit_screen=False), sys.stdout)

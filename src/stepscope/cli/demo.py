@@ -18,9 +18,7 @@ _NEEDS = {"torch": "torch", "sklearn": "scikit-learn"}
 
 def demo(
     name: Annotated[str, typer.Argument(metavar="[NAME]", help="Which demo.")] = "digits",
-    fixed: Annotated[
-        bool, typer.Option("--fixed", help="Run the healthy twin, with the bug mended.")
-    ] = False,
+    fixed: Annotated[bool, typer.Option("--fixed", help="Run the healthy twin, with the bug mended.")] = False,
     out: Out = None,
 ) -> None:
     """Diagnose a bundled training that has a planted bug."""

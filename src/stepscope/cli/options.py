@@ -16,9 +16,7 @@ RunArgument = Annotated[
 ]
 Config = Annotated[
     Path | None,
-    typer.Option(
-        metavar="FILE", help="Settings file. Default: stepscope.toml, or [tool.stepscope] in pyproject.toml."
-    ),
+    typer.Option(metavar="FILE", help="Settings file. Default: stepscope.toml, or [tool.stepscope] in pyproject.toml."),
 ]
 Out = Annotated[
     str | None, typer.Option(metavar="DIR", help="The run's folder. Default: a new one in ./stepscope-runs.")

@@ -41,7 +41,5 @@ def report(
         path.parent.mkdir(parents=True, exist_ok=True)
         write_report(Overview(store, diagnosis), path)
     except OSError as error:
-        raise StepscopeError(
-            f"cannot write {shortest(path)}: {reason(error)}. Choose a place with --out."
-        ) from None
+        raise StepscopeError(f"cannot write {shortest(path)}: {reason(error)}. Choose a place with --out.") from None
     print(shortest(path))

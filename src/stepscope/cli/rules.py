@@ -16,6 +16,4 @@ def rules(
     from stepscope.views import reference, terminal
 
     width = terminal.width(sys.stdout)
-    terminal.show(
-        reference.index(width) if name is None else reference.page(rule_named(name), width), sys.stdout
-    )
+    terminal.show(reference.index(width) if name is None else reference.page(rule_named(name), width), sys.stdout)

@@ -31,9 +31,7 @@ def run(
         ),
     ] = None,
     out: Out = None,
-    python: Annotated[
-        str | None, typer.Option(metavar="EXE", help="The interpreter for a script or module.")
-    ] = None,
+    python: Annotated[str | None, typer.Option(metavar="EXE", help="The interpreter for a script or module.")] = None,
     config: Config = None,
 ) -> None:
     """Run a training script, watch it, and say what is wrong.
@@ -49,9 +47,7 @@ def run(
 
     match target:
         case ["--", _, *_] if python is not None:
-            raise StepscopeError(
-                "--python has no effect on a COMMAND. Name the interpreter in the command instead."
-            )
+            raise StepscopeError("--python has no effect on a COMMAND. Name the interpreter in the command instead.")
         case ["--", program, *arguments]:
             chosen = command.for_program([program, *arguments])
         case ["-m", module, *arguments]:

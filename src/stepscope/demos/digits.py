@@ -39,9 +39,7 @@ def evaluate(model: nn.Module, data: TensorDataset) -> tuple[float, float]:
     images, labels = data.tensors
     logits = model(images)
     model.train()
-    return nn.functional.cross_entropy(logits, labels).item(), (
-        logits.argmax(1) == labels
-    ).float().mean().item()
+    return nn.functional.cross_entropy(logits, labels).item(), (logits.argmax(1) == labels).float().mean().item()
 
 
 def main() -> None:

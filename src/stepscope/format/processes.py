@@ -22,6 +22,25 @@ SILENT_SECONDS = 60.0
 Role = Literal["launcher", "monitor", "worker", "script"]
 
 
+@functools.cache
+def _pid_space() -> str | None:
+    """What two processes share if a pid means the same to both: the boot and the pid namespace."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
+    except OSError:
+        return None
+
+
+def _birth(pid: int) -> str | None:
+    """When a running process started, in clock ticks. It tells a process from a later one with its pid."""
+    try:
+        state, *rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (OSError, ValueError):
+        return None
+    return None if state in (b"Z", b"X") else rest[18].decode()
+
+
 @dataclass
 class ProcessRecord:
     """One process in one attempt. Only that process writes the file."""
@@ -31,7 +50,7 @@ class ProcessRecord:
     attempt: int = 0
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
-    pid_space: str | None = field(default_factory=lambda: _pid_space())
+    pid_space: str | None = field(default_factory=_pid_space)
     birth: str | None = field(default_factory=lambda: _birth(os.getpid()))
     started: float = field(default_factory=time.time)
     heartbeat: float = field(default_factory=time.time)
@@ -84,22 +103,3 @@ class ProcessRecord:
             except PermissionError:
                 pass
         return time.time() - self.heartbeat < SILENT_SECONDS
-
-
-@functools.cache
-def _pid_space() -> str | None:
-    """What two processes share if a pid means the same to both: the boot and the pid namespace."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
-    except OSError:
-        return None
-
-
-def _birth(pid: int) -> str | None:
-    """When a running process started, in clock ticks. It tells a process from a later one with its pid."""
-    try:
-        state, *rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except (OSError, ValueError):
-        return None
-    return None if state in (b"Z", b"X") else rest[18].decode()

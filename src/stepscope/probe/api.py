@@ -104,9 +104,7 @@ def watch(*objects: object, out: str | os.PathLike[str] | None = None) -> Scope:
         try:
             _own = _OwnRun(out)
         except OSError as error:
-            say(
-                f"cannot create the run's folder ({reason(error)}), so nothing is recorded. Training goes on."
-            )
+            say(f"cannot create the run's folder ({reason(error)}), so nothing is recorded. Training goes on.")
     if session.current is None:
         return Scope(None)
     session.current.adopt(objects)

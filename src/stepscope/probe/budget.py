@@ -38,9 +38,7 @@ class Budget:
         else:
             self._since_sample += seconds
             self._plain_cost += (min(cost, 2 * self._allowance) - self._plain_cost) / 8
-        self._credit = min(
-            max(self._credit + self._allowance - cost, -self._sample_cost), 2 * self._sample_cost
-        )
+        self._credit = min(max(self._credit + self._allowance - cost, -self._sample_cost), 2 * self._sample_cost)
 
     def alarm(self, step: int) -> None:
         """Vitals look wrong: sample the next step. Trouble that lasts is sampled ever less often."""

@@ -93,9 +93,7 @@ def caller_like(frame: FrameType) -> Callable[..., Any]:
     if key not in _stand_ins:
         if len(_stand_ins) >= _CACHE_LIMIT:
             _stand_ins.clear()
-        code = _stand_in.__code__.replace(
-            co_filename=frame.f_code.co_filename, co_firstlineno=frame.f_lineno or 1
-        )
+        code = _stand_in.__code__.replace(co_filename=frame.f_code.co_filename, co_firstlineno=frame.f_lineno or 1)
         _stand_ins[key] = (frame.f_code, FunctionType(code, frame.f_globals))
     return _stand_ins[key][1]
 

@@ -43,7 +43,11 @@ class ImportWatch:
         execute = loader.exec_module
 
         def execute_then_act(module: "ModuleType") -> None:
-            execute(module)
+            try:
+                execute(module)
+            except BaseException as error:  # Its traceback should read as it would without us.
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
+                raise
             if module.__name__ == name and self in sys.meta_path:
                 vars(loader).pop("exec_module", None)
                 self.cancel()

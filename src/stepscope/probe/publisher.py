@@ -23,7 +23,7 @@ SPIKE = 3.0
 class Device(Protocol):
     """What the publisher needs of a framework."""
 
-    def when_delivered(self, action: Callable[[], None]) -> None:
+    def when_delivered(self, action: Callable[[], object]) -> None:
         """Call `action` once every value that was asked for so far is on the host. Keeps the order."""
 
     def memory_bytes(self) -> float | None: ...
@@ -123,9 +123,7 @@ class Publisher:
         for site, value in by_site.items():
             writer.put("scalars", ScalarRow("train", index, ended, f"loss@{site}", value))
         if step.summaries:
-            writer.put(
-                "stats", functools.partial(stat_rows, "train", index, step.summaries), len(step.summaries)
-            )
+            writer.put("stats", functools.partial(stat_rows, "train", index, step.summaries), len(step.summaries))
         return by_site
 
     def _write_batch(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Union
+from typing import NamedTuple
 
 import numpy as np
 
@@ -57,7 +57,7 @@ class Summary:
         self.elements = elements
         self.read = elements  # Fewer where the totals are of a part that stands for the whole.
         self.call = 0
-        self.totals: list[Union[Totals, Later]] = []
+        self.totals: list[Totals | Later] = []
         self.sample: list[Array] = []
         self.active: Array | None = None  # For a ReLU, each unit's largest output.
         self.divisor: Number | None = None  # The loss scale, for a gradient that was still scaled.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -31,9 +32,7 @@ class Writer:
         self.cpu_seconds = 0.0
         self._folder = folder
         self._manifest = manifest
-        self._queue: collections.deque[tuple[str, Row | Callable[[], Iterable[Row]], int]] = (
-            collections.deque()
-        )
+        self._queue: collections.deque[tuple[str, Row | Callable[[], Iterable[Row]], int]] = collections.deque()
         self._offered = self._taken = self._dropped = 0
         self._file: BinaryIO | None = None
         self._segments = 0
@@ -113,9 +112,8 @@ class Writer:
 
     def _follow_folder(self) -> None:
         """Start afresh if the folder was deleted, as scripts do that clear their output directory."""
-        if self._file is None or (self._folder.live / self._segment_file(self._segments - 1)).exists():
-            if self._folder.manifest.exists():
-                return
+        if os.path.exists(self._folder.manifest if self._file is None else self._file.name):
+            return
         self._close_segment()
         self._folder.prepare(self._manifest)
         if self._folder.read_manifest().created != self._manifest.created:

@@ -67,9 +67,7 @@ class Store:
             if data is None:
                 notes += segment.read_skipped()
             else:
-                notes += segment.describe_damage(
-                    journal.scan(data), len(data), writer_alive=segment.writer in alive
-                )
+                notes += segment.describe_damage(journal.scan(data), len(data), writer_alive=segment.writer in alive)
         return list(dict.fromkeys([*notes, *self.damage]))
 
     def follow(self) -> Follower:

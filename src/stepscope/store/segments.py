@@ -55,9 +55,7 @@ class Segment:
         except FileNotFoundError:
             return []
 
-    def read_sealed(
-        self, table: str, problems: dict[str, None], columns: Sequence[str] | None = None
-    ) -> pa.Table:
+    def read_sealed(self, table: str, problems: dict[str, None], columns: Sequence[str] | None = None) -> pa.Table:
         path = self.sealed_path(table)
         try:
             with pq.ParquetFile(path, page_checksum_verification=True) as file:
@@ -75,9 +73,7 @@ class Segment:
         if found.end < size and (found.closed or not writer_alive):
             notes.append(f"{name}: skipped a torn record, bytes {found.end} to {size}")
         elif not found.closed and not writer_alive:
-            notes.append(
-                f"{name}: ends at byte {size} without its closing mark, so its last rows may be lost"
-            )
+            notes.append(f"{name}: ends at byte {size} without its closing mark, so its last rows may be lost")
         return notes
 
 

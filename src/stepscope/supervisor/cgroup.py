@@ -8,9 +8,7 @@ _NO_LIMIT = 1 << 60  # Version 1 writes "no limit" as a huge number.
 
 
 class Cgroup:
-    def __init__(
-        self, root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-    ) -> None:
+    def __init__(self, root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> None:
         self._cpu: list[Path] = []
         self._memory: list[Path] = []
         for line in (_read(membership) or "").splitlines():
@@ -29,8 +27,7 @@ class Cgroup:
         limits = []
         for group in self._cpu:
             both = (
-                _read(group / "cpu.max")
-                or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
+                _read(group / "cpu.max") or f"{_read(group / 'cpu.cfs_quota_us')} {_read(group / 'cpu.cfs_period_us')}"
             )
             quota, period = both.split()
             if quota.isdecimal() and period.isdecimal():
@@ -52,8 +49,7 @@ class Cgroup:
             return None
         counters = dict(line.split() for line in (_read(group / "memory.stat") or "").splitlines())
         cache = sum(
-            int(counters.get(f"total_{name}", counters.get(name, 0)))
-            for name in ("active_file", "inactive_file")
+            int(counters.get(f"total_{name}", counters.get(name, 0))) for name in ("active_file", "inactive_file")
         )
         return int(used) - cache, size
 

@@ -34,12 +34,8 @@ def for_script(script: str, arguments: Sequence[str], python: str | None) -> Com
     if path.suffix in (".sh", ".bash"):
         raise StepscopeError(f"{script} is a shell script. Write: stepscope run -- bash {script}")
     if path.suffix == ".ipynb":
-        raise StepscopeError(
-            f"{script} is a notebook. Call stepscope.watch() in it, or export it as a script."
-        )
-    return Command(
-        path.resolve().name if path.is_dir() else path.name, [_interpreter(python), script, *arguments]
-    )
+        raise StepscopeError(f"{script} is a notebook. Call stepscope.watch() in it, or export it as a script.")
+    return Command(path.resolve().name if path.is_dir() else path.name, [_interpreter(python), script, *arguments])
 
 
 def for_module(module: str, arguments: Sequence[str], python: str | None) -> Command:
@@ -51,9 +47,7 @@ def for_program(arguments: Sequence[str]) -> Command:
     if not shutil.which(program):
         if program.endswith(".py") and os.path.isfile(program):
             raise StepscopeError(f"{program} is not executable. Leave out the --: stepscope run {program}")
-        raise StepscopeError(
-            f"the command {program} was not found, or is not executable. Check its name and PATH."
-        )
+        raise StepscopeError(f"the command {program} was not found, or is not executable. Check its name and PATH.")
     named = next((argument for argument in arguments if argument.endswith((".py", ".sh"))), program)
     return Command(os.path.basename(named), list(arguments))
 

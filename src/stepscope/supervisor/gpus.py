@@ -17,9 +17,7 @@ class Gpus:
         self._handles: dict[int, Any] = {}
         try:
             pynvml.nvmlInit()
-            handles = [
-                pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())
-            ]
+            handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
             uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
             self._handles = {index: handles[index] for index in _visible(uuids)}
             self.names = {index: pynvml.nvmlDeviceGetName(handle) for index, handle in self._handles.items()}
@@ -54,11 +52,7 @@ def _visible(uuids: list[str]) -> list[int]:
         return list(range(len(uuids)))
     visible = []
     for entry in map(str.strip, setting.split(",")):
-        matches = [
-            i
-            for i, uuid in enumerate(uuids)
-            if entry == str(i) or (len(entry) > 4 and uuid.startswith(entry))
-        ]
+        matches = [i for i, uuid in enumerate(uuids) if entry == str(i) or (len(entry) > 4 and uuid.startswith(entry))]
         if len(matches) != 1:
             break
         visible += matches

@@ -56,9 +56,7 @@ def launch(command: Command, settings: Settings, out: str | None) -> NoReturn:
     exit_like(script.returncode)
 
 
-def _start(
-    command: Command, folder: RunFolder, manifest: Manifest, record: ProcessRecord
-) -> subprocess.Popen[bytes]:
+def _start(command: Command, folder: RunFolder, manifest: Manifest, record: ProcessRecord) -> subprocess.Popen[bytes]:
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOT_FOLDER), os.environ.get("PYTHONPATH")])),
@@ -67,9 +65,7 @@ def _start(
         startup.ATTEMPT_VARIABLE: str(record.attempt),
     }
     try:
-        return subprocess.Popen(
-            command.arguments, env=environment, close_fds=False, preexec_fn=_ending_with_us()
-        )
+        return subprocess.Popen(command.arguments, env=environment, close_fds=False, preexec_fn=_ending_with_us())
     except OSError as error:
         _note_end(record, folder, 126)
         raise StepscopeError(

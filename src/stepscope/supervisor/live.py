@@ -52,9 +52,7 @@ class Live:
     def _diagnose(self) -> Diagnosis:
         diagnosis = self._engine.diagnosis()
         for name, error in self._engine.failures.items():
-            self.faults.warn(
-                f"rule {name}", f"the rule {name} failed ({reason(error)}). The others go on.", error
-            )
+            self.faults.warn(f"rule {name}", f"the rule {name} failed ({reason(error)}). The others go on.", error)
         return diagnosis
 
     @contained("live findings")
@@ -88,6 +86,4 @@ class Live:
         except Exception as error:
             trouble = reason(error)
         with contextlib.suppress(OSError):  # The terminal may be gone.
-            terminal.conclude(
-                summary(overview, terminal.width(sys.stderr), report_trouble=trouble), sys.stderr
-            )
+            terminal.conclude(summary(overview, terminal.width(sys.stderr), report_trouble=trouble), sys.stderr)

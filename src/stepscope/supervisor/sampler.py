@@ -15,9 +15,7 @@ from stepscope.supervisor.system import System
 
 
 class Sampler:
-    def __init__(
-        self, folder: RunFolder, manifest: Manifest, attempt: int, job_pid: int, faults: Faults
-    ) -> None:
+    def __init__(self, folder: RunFolder, manifest: Manifest, attempt: int, job_pid: int, faults: Faults) -> None:
         self._record = ProcessRecord("monitor", "monitor", attempt)
         with contextlib.suppress(OSError):
             for copy in itertools.count(2):

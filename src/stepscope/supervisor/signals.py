@@ -35,9 +35,7 @@ class _Witness:
         self._process: subprocess.Popen[bytes] | None = None
         with contextlib.suppress(OSError):
             pipe = subprocess.PIPE
-            self._process = subprocess.Popen(
-                ["cat"], stdin=pipe, stdout=pipe, bufsize=0, preexec_fn=_no_core_file
-            )
+            self._process = subprocess.Popen(["cat"], stdin=pipe, stdout=pipe, bufsize=0, preexec_fn=_no_core_file)
 
     def was_signalled(self) -> bool:
         """Ends the witness. A fatal signal that is pending strikes before `cat` can finish by itself."""

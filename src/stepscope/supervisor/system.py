@@ -17,6 +17,7 @@ from stepscope.supervisor.cgroup import Cgroup
 from stepscope.supervisor.gpus import Gpus
 
 _TREE_SECONDS = 2.0  # Finding a process's children means reading every process of the machine.
+_MEMORY_SHARE = 0.005  # Of a core.
 
 
 class System:
@@ -35,6 +36,7 @@ class System:
         self._tree_read = -_TREE_SECONDS
         self._cpu_seconds: dict[int, float] = {}
         self._job_seconds = 0.0
+        self._next_memory = 0.0
 
     def sample(self) -> SystemRow:
         columns: dict[str, Any] = {}
@@ -70,9 +72,7 @@ class System:
     def _memory(self) -> dict[str, Any]:
         machine, group = psutil.virtual_memory(), self._limits().memory()
         used, limit = (
-            group
-            if group and group[1] < machine.total
-            else (machine.total - machine.available, machine.total)
+            group if group and group[1] < machine.total else (machine.total - machine.available, machine.total)
         )
         return {"memory_used_bytes": float(used), "memory_limit_bytes": float(limit)}
 
@@ -83,24 +83,28 @@ class System:
             with contextlib.suppress(psutil.Error):
                 root = psutil.Process(self._job_pid)
                 self._tree = [p for p in (root, *root.children(recursive=True)) if p.pid != os.getpid()]
-        seconds, private, shared = {}, 0, 0
+        seconds = {}
         for process in self._tree:
             with contextlib.suppress(psutil.Error):
-                times, memory = process.cpu_times(), process.memory_info()
+                times = process.cpu_times()
                 seconds[process.pid] = times.user + times.system
-                # Libraries and shared memory are mapped by every worker, but are there only once.
-                private += memory.rss - getattr(memory, "shared", 0)
-                shared = max(shared, getattr(memory, "shared", 0))
-        self._job_seconds += sum(
-            max(now - self._cpu_seconds.get(pid, now), 0) for pid, now in seconds.items()
-        )
+        self._job_seconds += sum(max(now - self._cpu_seconds.get(pid, now), 0) for pid, now in seconds.items())
         self._cpu_seconds = seconds
-        if not private:
+        if not seconds:
             return {}
-        return {
-            "job_cpu_cores": self._rate("job", self._job_seconds),
-            "job_memory_bytes": float(private + shared),
-        }
+        return {"job_cpu_cores": self._rate("job", self._job_seconds), "job_memory_bytes": self._job_memory()}
+
+    def _job_memory(self) -> float | None:
+        """Forked workers share most of their pages. Counting those once is dear, so it is done less often."""
+        started, total = time.monotonic(), 0
+        if started < self._next_memory:
+            return None
+        for process in self._tree:
+            with contextlib.suppress(psutil.Error):
+                memory: Any = process.memory_full_info() if len(self._tree) > 1 else process.memory_info()
+                total += getattr(memory, "pss", memory.rss)
+        self._next_memory = started + min((time.monotonic() - started) / _MEMORY_SHARE, 60)
+        return float(total) or None
 
     @contained("disk use")
     def _disk(self) -> dict[str, Any]:
@@ -115,9 +119,7 @@ class System:
 
     @contained("network use")
     def _network(self) -> dict[str, Any]:
-        cards = [
-            card for name, card in psutil.net_io_counters(pernic=True).items() if name not in ("lo", "lo0")
-        ]
+        cards = [card for name, card in psutil.net_io_counters(pernic=True).items() if name not in ("lo", "lo0")]
         return {
             "network_received_bytes_per_s": self._rate("received", sum(card.bytes_recv for card in cards)),
             "network_sent_bytes_per_s": self._rate("sent", sum(card.bytes_sent for card in cards)),
@@ -131,7 +133,5 @@ class System:
 
 def _difference(now: Any, then: Any) -> tuple[float, float, float]:
     """A core's total, idle and I/O wait time between two readings. Guest time is part of user time already."""
-    spent = {
-        name: max(a - b, 0) for name, a, b in zip(now._fields, now, then, strict=True) if "guest" not in name
-    }
+    spent = {name: max(a - b, 0) for name, a, b in zip(now._fields, now, then, strict=True) if "guest" not in name}
     return sum(spent.values()), spent["idle"], spent.get("iowait", 0.0)

@@ -37,25 +37,19 @@ def describe(folder: RunFolder) -> Entry:
     rows = store.frame("steps", ["attempt", "mode", "step"])
     steps = int((rows[rows["mode"] == "train"].groupby("attempt")["step"].max() + 1).sum())
     # The findings.json of a run that has not concluded may be behind.
-    found = [
-        pair for pair in _findings(store, stored=status.state not in ("running", "dead")) if pair[0] != "info"
-    ]
+    found = [pair for pair in _findings(store, stored=status.state not in ("running", "dead")) if pair[0] != "info"]
     if found:
         verdict = found[0][1] + (f" +{len(found) - 1}" if len(found) > 1 else "")
     else:
         verdict = "none" if steps else "no training"
     severity = found[0][0] if found else None
-    return Entry(
-        folder.path.name, str(folder.path), status.state, steps, round(status.seconds, 3), severity, verdict
-    )
+    return Entry(folder.path.name, str(folder.path), status.state, steps, round(status.seconds, 3), severity, verdict)
 
 
 def _findings(store: Store, *, stored: bool) -> list[tuple[str, str]]:
     if stored:
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            return [
-                (f["severity"], f["rule"]) for f in json.loads(store.folder.findings.read_bytes())["findings"]
-            ]
+            return [(f["severity"], f["rule"]) for f in json.loads(store.folder.findings.read_bytes())["findings"]]
     return [(finding.severity, finding.rule) for finding in diagnose(store).findings]
 
 

@@ -58,7 +58,7 @@ class Overview:
     @cached_property
     def verdict(self) -> Verdict:
         counts = collections.Counter(finding.severity for finding in self.diagnosis.findings)
-        outcomes = collections.Counter(self.diagnosis.rules.values())
+        outcomes = collections.Counter[str](self.diagnosis.rules.values())
         told = [wording.count(counts[s], "note" if s == "info" else s) for s in SEVERITIES if counts[s]]
         if counts["error"] or counts["warning"]:
             listed = " and ".join(filter(None, [", ".join(told[:-1]), told[-1]]))
@@ -74,9 +74,7 @@ class Overview:
             return Verdict("unknown", "No rule had enough data for a verdict.")
         tally = [f"{wording.count(outcomes['clear'], 'rule')} clear"]
         tally += [
-            f"{outcomes[o]} {word}"
-            for o, word in (("no_data", "without data"), ("failed", "failed"))
-            if outcomes[o]
+            f"{outcomes[o]} {word}" for o, word in (("no_data", "without data"), ("failed", "failed")) if outcomes[o]
         ]
         return Verdict("clear", f"No problem found: {', '.join(tally + told)}.")
 
@@ -129,7 +127,7 @@ class Overview:
     def time(self) -> str | None:
         if not self.steps:
             return None
-        shares = ", ".join(f"{phase} {share:.0%}" for phase, share in self.phase_shares if share >= 0.005)
+        shares = ", ".join(f"{phase} {share:.0%}" for phase, share in self.phase_shares[:4] if share >= 0.005)
         return f"{wording.duration(self.step_seconds)} a step: {shares}"
 
     @cached_property
@@ -173,9 +171,7 @@ class Overview:
         missing = {
             topic: why
             for topic, why in _EXPECTED.items()
-            if topic not in seen
-            and topic not in self.disabled
-            and not any(topic in other for other in declared)
+            if topic not in seen and topic not in self.disabled and not any(topic in other for other in declared)
         }
         if not len(self.curves.evaluations):
             missing["evaluation loss"] = "no loss was computed outside training"

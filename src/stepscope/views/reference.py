@@ -62,10 +62,7 @@ def markdown() -> str:
         "switch a rule off.",
         "\n".join(
             ["| Group | Rule | Finds |", "|---|---|---|"]
-            + [
-                f"| {group_of(rule)} | [`{name}`](#{name}) | {headline(rule)} |"
-                for name, rule in all_rules().items()
-            ]
+            + [f"| {group_of(rule)} | [`{name}`](#{name}) | {headline(rule)} |" for name, rule in all_rules().items()]
         ),
     ]
     for name, rule in all_rules().items():

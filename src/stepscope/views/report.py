@@ -49,9 +49,7 @@ def render_report(overview: Overview) -> str:
         "Gradient norm, before clipping": training.gradient_norm(curves),
         "Learning rate": training.learning_rate(curves),
     }
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True, trim_blocks=True
-    )
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True, trim_blocks=True)
     environment.undefined = jinja2.StrictUndefined
     return environment.get_template("report.html").render(
         run=overview,
@@ -81,9 +79,7 @@ def _details(overview: Overview) -> dict[str, str]:
         "Started": time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(manifest.created)),
         "Host": ", ".join(dict.fromkeys(record.host for record in overview.processes)),
         "Git commit": manifest.git_commit or "",
-        "Versions": ", ".join(
-            f"{k} {v}" for k, v in {**about, "stepscope": manifest.stepscope_version}.items()
-        ),
+        "Versions": ", ".join(f"{k} {v}" for k, v in {**about, "stepscope": manifest.stepscope_version}.items()),
     }
     return {name: value for name, value in details.items() if value}
 

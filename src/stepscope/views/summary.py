@@ -34,8 +34,7 @@ def _row(label: str, body: str | Text, width: int, style: str = "dim", most: int
         lines = lines[:most]
         lines[-1] = lines[-1][: width - INDENT - 1] + "…"
     return [
-        Text.assemble((label.ljust(INDENT) if not n else " " * INDENT, style), line)
-        for n, line in enumerate(lines)
+        Text.assemble((label.ljust(INDENT) if not n else " " * INDENT, style), line) for n, line in enumerate(lines)
     ]
 
 
@@ -75,16 +74,12 @@ def summary(
 ) -> list[Text]:
     name = overview.manifest.name
     top = [
-        _rule_line(
-            " · ".join(["stepscope", name if len(name) < 24 else name[:22] + "…", *overview.headline]), width
-        )
+        _rule_line(" · ".join(["stepscope", name if len(name) < 24 else name[:22] + "…", *overview.headline]), width)
     ]
     top += Text(overview.verdict.text, TONES[overview.verdict.tone]).wrap(_console, width)
     exception = overview.status.exception
     if exception is not None and exception["type"] != "KeyboardInterrupt":
-        top += _row(
-            "Crash", f"{exception['type']}: {exception['message']}".rstrip(": "), width, "bold red", 2
-        )
+        top += _row("Crash", f"{exception['type']}: {exception['message']}".rstrip(": "), width, "bold red", 2)
     if overview.advice is not None:
         top += Text(wording.printable(overview.advice)).wrap(_console, width)
 
@@ -110,9 +105,7 @@ def summary(
 
 def _unseen(overview: Overview) -> str:
     """What the user might wrongly take for checked. The report has the full list."""
-    failed = [
-        f"rule {name} (failed)" for name, outcome in overview.diagnosis.rules.items() if outcome == "failed"
-    ]
+    failed = [f"rule {name} (failed)" for name, outcome in overview.diagnosis.rules.items() if outcome == "failed"]
     routine = ("GPUs", "training", "evaluation loss", "data wait", "loss inputs")
     missed = [topic for topic in overview.unobserved if topic not in routine]
     return ", ".join([*(f"{feature} (failed)" for feature in overview.disabled), *failed, *missed])
@@ -125,10 +118,7 @@ def _findings(findings: list[Finding], width: int, room: int | None) -> list[Tex
         return [line for lines in whole for line in lines]
     shown: list[Text] = []
     full = 0
-    while (
-        full < len(whole)
-        and len(shown) + len(whole[full]) + (min(len(whole) - full, 4) if full else 1) <= room
-    ):
+    while full < len(whole) and len(shown) + len(whole[full]) + (min(len(whole) - full, 4) if full else 1) <= room:
         shown += whole[full]
         full += 1
     titles = findings[full:][: max(room - len(shown) - 1, 0)]

@@ -46,7 +46,7 @@ def _run_the_users_own():
 
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-if sys.version_info[:2] >= (3, 9) and os.environ.get("STEPSCOPE_RUN"):  # noqa: UP036
+if sys.version_info[:2] >= (3, 9) and os.environ.get("STEPSCOPE_RUN"):
     try:
         _attach()
     except Exception as error:

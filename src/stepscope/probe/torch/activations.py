@@ -71,9 +71,7 @@ class Activations:
         models, parent = self._context.models, self._open[-1]
         if getattr(module, "_is_replica", False):  # A replica shares its hook table with the original.
             if self._replicated is None:
-                self._replicated = {
-                    id(m._forward_hooks): models.layers.get(m) for m in self._module.modules()
-                }
+                self._replicated = {id(m._forward_hooks): models.layers.get(m) for m in self._module.modules()}
             return self._replicated.get(id(module._forward_hooks))
         if next(module.parameters(), None) is None:  # Such as `nn.ReLU()(x)`, made on the spot.
             return Layer(parent.model, join(parent.path, f"<{type(module).__name__}>"), type(module).__name__)

@@ -45,16 +45,12 @@ class Clearing:
     def before_backward(self, site: str | None) -> None:
         for updater, suspects in list(self._suspects.items()):
             parameters = updater.parameters()
-            suspects[:] = [
-                s for s in suspects if s.place < len(parameters) and self._look(s, parameters, site)
-            ]
+            suspects[:] = [s for s in suspects if s.place < len(parameters) and self._look(s, parameters, site)]
             if not suspects:
                 del self._suspects[updater]
             if not self._checked:
                 self._checked = True
-                self._context.recorder.event(
-                    self._context.publisher.steps, "clearing_checked", updater.name, site, {}
-                )
+                self._context.recorder.event(self._context.publisher.steps, "clearing_checked", updater.name, site, {})
                 self._context.recorder.saw("gradient clearing")
 
     def _look(self, suspect: _Suspect, parameters: list[Tensor], site: str | None) -> bool:
@@ -65,9 +61,7 @@ class Clearing:
         if values is None or not values.numel():
             return False
         # `grad.data.zero_()` leaves no trace but the values.
-        holds = self._context.courier.number(
-            (values if values.numel() <= SAMPLE_SIZE else spread_sample(values)).any()
-        )
+        holds = self._context.courier.number((values if values.numel() <= SAMPLE_SIZE else spread_sample(values)).any())
         suspect.looks.append(holds)
         suspect.site = site
         return holds != 0.0
@@ -76,10 +70,10 @@ class Clearing:
     def after_update(self, updater: Updater, parameters: list[Tensor], certain: bool) -> None:
         """`certain` is false where the update was assumed and not seen."""
         for suspect in self._suspects.pop(updater, ()):
-            if suspect.looks and suspect.place < len(parameters):
-                if id(parameters[suspect.place].grad) == suspect.gradient:
-                    self._report(updater, parameters, suspect)
-                    break
+            looked = suspect.looks and suspect.place < len(parameters)
+            if looked and id(parameters[suspect.place].grad) == suspect.gradient:
+                self._report(updater, parameters, suspect)
+                break
         if not certain or not parameters:
             return
         places = {len(parameters) - 1}
@@ -94,9 +88,7 @@ class Clearing:
         if self._stale >= _FACTS:
             return
         place, recorder = suspect.place, self._context.recorder
-        name = (
-            self._updaters.labels(None, parameters)[place].name if self._context.publisher.sampled else None
-        )
+        name = self._updaters.labels(None, parameters)[place].name if self._context.publisher.sampled else None
 
         def report(step: int) -> None:
             if all(number(look) for look in suspect.looks):

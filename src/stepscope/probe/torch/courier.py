@@ -26,7 +26,7 @@ class Courier:
     def __init__(self) -> None:
         self.device: torch.device | None = None  # The accelerator that values last came from.
         self._waiting: list[tuple[Later, Tensor]] = []
-        self._in_flight: collections.deque[_Parcel | Callable[[], None]] = collections.deque()
+        self._in_flight: collections.deque[_Parcel | Callable[[], object]] = collections.deque()
 
     def is_direct(self, tensor: Tensor) -> bool:
         """Whether reading this tensor makes nobody wait."""
@@ -67,7 +67,7 @@ class Courier:
         event.record(*([] if device.type == "mps" else [module.current_stream(device)]))
         return event
 
-    def when_delivered(self, action: Callable[[], None]) -> None:
+    def when_delivered(self, action: Callable[[], object]) -> None:
         if not self._waiting and not self._in_flight:
             action()
             return

@@ -70,9 +70,7 @@ class Coverage:
     ) -> dict[str, Any]:
         models = self._context.models
         owned = {id(p.tensor) for other in models.alive() for p in other.parameters()}
-        unowned = [
-            list(tensor.shape) for key, tensor in held.items() if key not in owned and tensor.grad is None
-        ]
+        unowned = [list(tensor.shape) for key, tensor in held.items() if key not in owned and tensor.grad is None]
         optimized = [p.label.position for p in parameters if id(p.tensor) in held]
         shapes = [p.tensor.shape for p in parameters]
         return {
@@ -85,8 +83,7 @@ class Coverage:
             "unregistered": any(not p.registered for p in missing),
             "held_but_unused": len(unowned),
             "in_eval_mode": all(not p.owner.training for p in missing),
-            "loaded": "name_or_path" in vars(model.root() or self)
-            or all(models.loaded.get(p.owner) for p in missing),
+            "loaded": "name_or_path" in vars(model.root() or self) or all(models.loaded.get(p.owner) for p in missing),
             "trained_before": model.has_trained and not optimized,
             "copy_of_another": any(
                 other is not model and [p.tensor.shape for p in other.parameters()] == shapes

@@ -48,9 +48,7 @@ class Gap(TorchFunctionMode):
         # While we handle a call, torch has taken us off the stack and will put us back.
         if self.is_open and not self._inside and threading.get_ident() == self._thread:
             self.is_open = False
-            modes = [
-                torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())
-            ]
+            modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
             for mode in reversed(modes):
                 if mode is not self:
                     torch._C._push_on_torch_function_stack(mode)

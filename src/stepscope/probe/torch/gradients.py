@@ -47,11 +47,7 @@ class Gradients:
             with Unseen():
                 self._summarise(None, parameters, scale)
         # Clipping by a NaN norm spreads the NaN to every gradient, and its origin would be lost.
-        if (
-            context.timeline.step.loss_scale is None
-            and parameters
-            and context.courier.is_direct(parameters[0])
-        ):
+        if context.timeline.step.loss_scale is None and parameters and context.courier.is_direct(parameters[0]):
             norm = self._sentinel_norm(self._clipped, parameters)
             if isinstance(norm, float) and math.isnan(norm):
                 self._origin.in_gradients(self._updaters.labels(None, parameters), parameters)
@@ -75,10 +71,7 @@ class Gradients:
                 self._add_norms(updater, rest, scale, summaries)
         elif not rest:
             return
-        elif (
-            context.publisher.budget.affords(self._norm_seconds)
-            or not context.publisher.steps % _RETIME_STEPS
-        ):
+        elif context.publisher.budget.affords(self._norm_seconds) or not context.publisher.steps % _RETIME_STEPS:
             started = perf_counter()
             self._add_norms(updater, rest, scale, {})
             self._norm_seconds += (perf_counter() - started - self._norm_seconds) / 2
@@ -87,9 +80,7 @@ class Gradients:
             if (norm := self._sentinel_norm(updater, parameters)) is not None:
                 self._add_norm(norm, scale, updater, parameters)
 
-    def _summarise(
-        self, updater: Updater | None, parameters: list[Tensor], scale: Number | None
-    ) -> dict[int, Summary]:
+    def _summarise(self, updater: Updater | None, parameters: list[Tensor], scale: Number | None) -> dict[int, Summary]:
         context, made = self._context, {}
         if all(id(parameter) in self._summarised for parameter in parameters):
             return {}
@@ -141,17 +132,13 @@ class Gradients:
         """A NaN that is born in the backward pass flows to the first layers, so one small gradient shows it."""
         place = updater.sentinel
         if place is None or place >= len(parameters) or parameters[place].grad is None:
-            sizes = [
-                (max(p.numel(), 4 * SAMPLE_SIZE), i) for i, p in enumerate(parameters) if p.grad is not None
-            ]
+            sizes = [(max(p.numel(), 4 * SAMPLE_SIZE), i) for i, p in enumerate(parameters) if p.grad is not None]
             place = updater.sentinel = min(sizes)[1] if sizes else None
         gradient = None if place is None else parameters[place].grad
         values = None if gradient is None else readable(gradient)
         return None if values is None else self._context.courier.number(torch.linalg.vector_norm(values))
 
-    def _add_norm(
-        self, norm: Number, scale: Number | None, updater: Updater | None, parameters: list[Tensor]
-    ) -> None:
+    def _add_norm(self, norm: Number, scale: Number | None, updater: Updater | None, parameters: list[Tensor]) -> None:
         step = self._context.timeline.step
         if isinstance(norm, Later) or math.isfinite(norm) or step.loss_scale is not None:
             step.norms.append((norm, scale))

@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 
 _TRACKED_CALLS = 64
 _FACTS_PER_SITE = 6
-_SAME_VALUES = frozenset(
-    "__getitem__ clone contiguous cpu cuda detach double flatten float reshape squeeze to unsqueeze view".split()
-)
+_SAME_VALUES = (
+    "__getitem__", "clone", "contiguous", "cpu", "cuda", "detach", "double", "flatten", "float", "reshape", "squeeze",
+    "to", "unsqueeze", "view",
+)  # fmt: skip
 
 
 class Losses:
@@ -91,7 +92,7 @@ class Losses:
         if result.dim() > 0 or not result.is_floating_point():
             return
         if result.grad_fn is not None:
-            self._node_recipes[result.grad_fn._sequence_nr()] = recipe  # type: ignore[attr-defined]
+            self._node_recipes[result.grad_fn._sequence_nr()] = recipe
         batch = self._context.timeline.batch
         if call is not None and batch.loss is None:
             summed = call.reduction == "sum" and call.function in self._averaged
@@ -131,7 +132,7 @@ class Losses:
                 return
             measured = describe(call, context.courier)
         known = {"model": batch.model, "is_the_loss": False}
-        self._described.append((result.grad_fn._sequence_nr(), known))  # type: ignore[attr-defined]
+        self._described.append((result.grad_fn._sequence_nr(), known))
         recorder, function = context.recorder, call.function
         batch.facts.append(lambda step: recorder.event(step, "loss_call", function, site, measured() | known))
         recorder.saw("loss inputs")
@@ -141,7 +142,7 @@ class Losses:
         """Learn which of the calls that were seen made the training loss."""
         if self._described or self._node_recipes:
             node, _ = graph.unscaled_node(loss)
-            numbers = [n._sequence_nr() for n in (loss.grad_fn, node) if n is not None]  # type: ignore[union-attr]
+            numbers = [n._sequence_nr() for n in (loss.grad_fn, node) if n is not None]
             for number, known in self._described:
                 known["is_the_loss"] = number in numbers
             if len(self._trained_recipes) < _TRACKED_CALLS:

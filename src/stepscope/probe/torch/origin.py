@@ -72,15 +72,11 @@ class Origin:
         if self.found:
             return
         with Unseen():
-            hit = [
-                label for label, p in zip(labels, parameters) if p.grad is not None and has_non_finite(p.grad)
-            ]
+            hit = [label for label, p in zip(labels, parameters) if p.grad is not None and has_non_finite(p.grad)]
         if hit:
             last = max(hit, key=lambda label: label.position)  # The backward pass reaches it first.
             layer = last.name.rpartition(".")[0] or last.name
-            self._report(
-                {"phase": "backward", "model": last.model, "layer": layer, "gradients": len(hit)}, None
-            )
+            self._report({"phase": "backward", "model": last.model, "layer": layer, "gradients": len(hit)}, None)
 
     def _report(self, found: dict[str, Any], site: str | None) -> None:
         self.found = True
@@ -152,9 +148,7 @@ class Origin:
         except Exception:  # The script's own code, which need not work twice.
             return None
         with Unseen():
-            spoiled = any(
-                has_non_finite(tensor, masks_are_innocent=True) for _, tensor in find_tensors(output)
-            )
+            spoiled = any(has_non_finite(tensor, masks_are_innocent=True) for _, tensor in find_tensors(output))
         return first[0] if first and spoiled else {}
 
 
@@ -187,9 +181,7 @@ def _undisturbed(module: nn.Module, call: _Call) -> Iterator[None]:
         for part in module.modules():
             # Swapped for copies, since writing the old values back would invalidate graphs that saved them.
             stack.callback(_restore, vars(part), dict(vars(part)))
-            vars(part)["_buffers"] = {
-                name: None if b is None else b.clone() for name, b in part._buffers.items()
-            }
+            vars(part)["_buffers"] = {name: None if b is None else b.clone() for name, b in part._buffers.items()}
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         if hasattr(torch.compiler, "set_stance"):

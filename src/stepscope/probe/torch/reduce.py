@@ -67,9 +67,7 @@ class Reducer:
         dtype = str(tensor.dtype)[6:]
         if values is None or not _can_convert(values.dtype):
             what = f"{type(tensor).__name__} of {dtype}"
-            self._recorder.missed(
-                f"values of type {what}", f"stepscope cannot read them, as in {label.name!r}"
-            )
+            self._recorder.missed(f"values of type {what}", f"stepscope cannot read them, as in {label.name!r}")
             return None
         summary = Summary(kind, label, dtype, tensor.shape, values.numel())
         if summary.elements:

@@ -164,11 +164,7 @@ class Tracker:
 
     def _take_over(self) -> bool:
         """Follow the thread that trains, if the one that we follow does not."""
-        if (
-            self._thread is None
-            or self._in_forward
-            or perf_counter() - self._last_backward < _HANDOVER_SECONDS
-        ):
+        if self._thread is None or self._in_forward or perf_counter() - self._last_backward < _HANDOVER_SECONDS:
             return False
         self._thread = get_ident()
         return True
@@ -214,7 +210,7 @@ class Tracker:
         return token
 
     @contained("steps")
-    def after_clip(self, token: tuple[list[Tensor], int], norm: object) -> None:
+    def after_clip(self, token: Any, norm: object) -> None:
         self._timeline.pause()
         if isinstance(norm, Tensor):
             self._updates.gradients.after_clip(token[0], norm, self._updates.scaling.factor())

@@ -27,9 +27,7 @@ class Weights:
     @contained("weights")
     def before_update(self, updater: Updater, parameters: list[Tensor]) -> None:
         reducer, room = self._context.reducer, COPY_BYTES
-        labelled: list[tuple[Label, Tensor]] = list(
-            zip(self._updaters.labels(updater, parameters), parameters)
-        )
+        labelled: list[tuple[Label, Tensor]] = list(zip(self._updaters.labels(updater, parameters), parameters))
         self._before, self._weights = [], []
         with Unseen():
             for label, parameter in sorted(labelled, key=lambda pair: pair[1].numel()):

@@ -38,9 +38,7 @@ class LossNotDecreasing(Rule):
     """
 
     num_steps: int = parameter(200, "steps before the first verdict", least=20)
-    diff_percent: float = parameter(
-        0.1, "a fall of fewer percent over half of the run is no progress", most=100
-    )
+    diff_percent: float = parameter(0.1, "a fall of fewer percent over half of the run is no progress", most=100)
 
     def __post_init__(self) -> None:
         self._series: dict[tuple[str, int, str, str], _Series] = collections.defaultdict(_Series)

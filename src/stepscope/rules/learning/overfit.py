@@ -67,9 +67,7 @@ class Overfit(Rule):
         for key, batches in new.evaluation_losses.items():
             validation = self._validations.setdefault(key, _Validation(self.patience))
             starts = np.flatnonzero(np.diff(batches.train_step, prepend=-1))
-            for step, losses in zip(
-                batches.train_step[starts], np.split(batches.loss, starts[1:]), strict=True
-            ):
+            for step, losses in zip(batches.train_step[starts], np.split(batches.loss, starts[1:]), strict=True):
                 if step >= self.start_step:
                     self._add(validation, int(step), np.clip(losses, -1e100, 1e100))
 
@@ -116,9 +114,7 @@ class Overfit(Rule):
         if lowest.mean <= 0:
             return None
         # From 0.05 to 0.07 is a rise of 40%, but nothing beside a loss that began at 2.3.
-        matters = max(
-            self.ratio_threshold * lowest.mean, min(_OF_FIRST_LOSS * training.first_loss, 2 * lowest.mean)
-        )
+        matters = max(self.ratio_threshold * lowest.mean, min(_OF_FIRST_LOSS * training.first_loss, 2 * lowest.mean))
         pooled = level(*np.sum([each.sums for each in recent], axis=0).tolist())
         if any(each.level.mean - lowest.mean <= matters for each in recent) or not pooled.is_above(lowest, 2):
             return None

@@ -80,9 +80,7 @@ def _interpret(facts: dict[str, Any]) -> tuple[Severity, str, str]:
             "Build the optimizer last, after any layer is replaced and the model is wrapped.",
         )
     if whole:
-        deliberate = any(
-            facts[sign] for sign in ("in_eval_mode", "loaded", "trained_before", "copy_of_another")
-        )
+        deliberate = any(facts[sign] for sign in ("in_eval_mode", "loaded", "trained_before", "copy_of_another"))
     else:
         deliberate = (
             facts["all_upstream"]

@@ -39,9 +39,7 @@ class DeadRelu(Rule):
     explains = ("loss_not_decreasing", "vanishing_gradient")
 
     threshold_layer: float = parameter(90.0, "percent of a layer's units that must be dead", most=100)
-    threshold_inactivity: float = parameter(
-        1.0, "a unit is dead if it fires in fewer percent of batches", most=100
-    )
+    threshold_inactivity: float = parameter(1.0, "a unit is dead if it fires in fewer percent of batches", most=100)
     batches: int = parameter(8, "how many of the latest sampled batches are judged", least=2, most=1000)
 
     def __post_init__(self) -> None:
@@ -89,11 +87,7 @@ class DeadRelu(Rule):
                 continue
             _, key, share = min(dead)
             layer = layers[key]
-            others = (
-                f" {len(dead) - 1} more of the {len(layers)} ReLU layers are as dead."
-                if len(dead) > 1
-                else ""
-            )
+            others = f" {len(dead) - 1} more of the {len(layers)} ReLU layers are as dead." if len(dead) > 1 else ""
             found.append(
                 self.finding(
                     "warning",

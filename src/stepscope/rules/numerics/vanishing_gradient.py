@@ -89,8 +89,7 @@ class VanishingGradient(Rule):
             and np.mean(np.diff(sizes[: top + 1]) > 0) >= _STEADY_SHARE
             # One small layer is not a decay with depth: the second must be far down too.
             and sizes[1] < self.ratio**0.5 * sizes[top]
-            and not kinds.get("update", {}).get(first, 0.0)
-            > _MOVING * kinds.get("weight", {}).get(first, 0.0)
+            and not kinds.get("update", {}).get(first, 0.0) > _MOVING * kinds.get("weight", {}).get(first, 0.0)
         )
         streak = self._streaks[key] = (self._streaks.get(key) or _Streak(step)) if vanishes else None
         if streak is not None:

@@ -62,9 +62,7 @@ class Dataloader(Rule):
     def findings(self) -> list[Finding]:
         ready = [key for key in self._loaders if self._waiting[key].steps >= _LEAST_STEPS]
         if not ready:
-            raise NoData(
-                f"it needs {_LEAST_STEPS} steps" if self._loaders else "no DataLoader fed the training"
-            )
+            raise NoData(f"it needs {_LEAST_STEPS} steps" if self._loaders else "no DataLoader fed the training")
         return [finding for key in ready if (finding := self._judge(self._loaders[key], self._waiting[key]))]
 
     def _judge(self, loader: Event, waiting: _Waiting) -> Finding | None:

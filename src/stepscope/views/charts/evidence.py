@@ -30,9 +30,7 @@ def chart_for(finding: Finding, curves: Curves) -> Figure | None:
     if facts.get("chance") and len(curves.train):
         ends = curves.train["x"].iloc[[0, -1]]
         dashes = {"color": style.GREY, "width": 1.4, "dash": "dash"}
-        chart["data"].append(
-            style.line("guessing", ends, [facts["chance"]] * 2, style.GREY, mode="lines", line=dashes)
-        )
+        chart["data"].append(style.line("guessing", ends, [facts["chance"]] * 2, style.GREY, mode="lines", line=dashes))
         chart["layout"]["showlegend"] = True
     chart["layout"]["height"] = HEIGHT
     return chart

@@ -44,8 +44,7 @@ def _layers(rows: pd.DataFrame) -> pd.DataFrame:
     layers = rows.drop_duplicates(["model", "name"], keep="last").sort_values(["model", "position"])
     several = layers["model"].nunique() > 1
     names = [
-        f"{model}: {name}" if several else name
-        for model, name in zip(layers["model"], layers["name"], strict=True)
+        f"{model}: {name}" if several else name for model, name in zip(layers["model"], layers["name"], strict=True)
     ]
     return layers[["model", "name"]].assign(label=names).reset_index(drop=True)
 
@@ -138,7 +137,7 @@ def gradient_by_depth(curves: Curves, model: str) -> Figure | None:
     rows = rows[rows["x"] == rows["x"].max()].sort_values("position")
     if not len(rows):
         return None
-    bars = {"type": "bar", "name": "gradient", "marker": {"color": style.PURPLE}}
+    bars: dict[str, Any] = {"type": "bar", "name": "gradient", "marker": {"color": style.PURPLE}}
     bars |= {"x": [style.text(name, 24) for name in rows["name"]], "y": style.numbers(rows["value"])}
     title = f"layer, first to last, at step {rows['x'].iloc[0]:,}"
     chart = style.figure([bars], title, "gradient, root mean square", type="log")
@@ -164,13 +163,7 @@ def silent_units(curves: Curves, model: str, names: list[str]) -> Figure | None:
 def weight_drift(curves: Curves, model: str, names: list[str]) -> Figure | None:
     """Which layers learn: one that no optimizer holds has no updates at all."""
     rows = _measured(curves, "update")
-    sizes = (
-        rows[rows["model"] == model]
-        .groupby(["position", "name"])["value"]
-        .median()
-        .droplevel(0)
-        .tail(ROWS // 8)
-    )
+    sizes = rows[rows["model"] == model].groupby(["position", "name"])["value"].median().droplevel(0).tail(ROWS // 8)
     idle = [name for name in names if name not in sizes.index]
     common = {"type": "bar", "name": "update ÷ weight", "showlegend": False}
     traces = [

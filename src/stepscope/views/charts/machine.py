@@ -26,7 +26,10 @@ def system(curves: Curves) -> dict[str, Figure]:
         "Memory": ("GB", {"machine": rows["memory_used_bytes"] / 1e9, "this job": rows["job_memory_bytes"] / 1e9}),
         "GPU use": ("%", _per_gpu(rows, "gpu_percent", 1)),
         "GPU memory": ("GB", _per_gpu(rows, "gpu_memory_used_bytes", 1e9)),
-        "Disk": ("MB/s", {"read": rows["disk_read_bytes_per_s"] / 1e6, "written": rows["disk_write_bytes_per_s"] / 1e6}),
+        "Disk": ("MB/s", {
+            "read": rows["disk_read_bytes_per_s"] / 1e6,
+            "written": rows["disk_write_bytes_per_s"] / 1e6,
+        }),
         "Network": ("MB/s", {
             "received": rows["network_received_bytes_per_s"] / 1e6,
             "sent": rows["network_sent_bytes_per_s"] / 1e6,

@@ -36,14 +36,11 @@ def numbers(values: ArrayLike) -> list[float | None]:
     """Five significant digits keep the page small. JSON has no NaN, and Plotly leaves a gap at None."""
     array = np.asarray(values, np.float64)
     return [
-        float(f"{v:.5g}") if ok else None
-        for v, ok in zip(array.tolist(), np.isfinite(array).tolist(), strict=True)
+        float(f"{v:.5g}") if ok else None for v, ok in zip(array.tolist(), np.isfinite(array).tolist(), strict=True)
     ]
 
 
-def line(
-    name: str, x: ArrayLike, y: ArrayLike, colour: str, *, points: int = POINTS, **more: Any
-) -> dict[str, Any]:
+def line(name: str, x: ArrayLike, y: ArrayLike, colour: str, *, points: int = POINTS, **more: Any) -> dict[str, Any]:
     xs, ys = thin(np.asarray(x, np.float64), np.asarray(y, np.float64), points)
     return {
         "type": "scatter",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -25,10 +26,8 @@ def loss(curves: Curves) -> Figure | None:
     colours = itertools.cycle(style.SERIES[1:])
     if train["loss"].notna().any():
         smooth = len(train) >= 100
-        raw = {"opacity": 0.3, "showlegend": False} if smooth else {}
-        traces.append(
-            style.line("each step" if smooth else "training", train["x"], train["loss"], style.BLUE, **raw)
-        )
+        raw: dict[str, Any] = {"opacity": 0.3, "showlegend": False} if smooth else {}
+        traces.append(style.line("each step" if smooth else "training", train["x"], train["loss"], style.BLUE, **raw))
         if smooth:
             finite = train[np.isfinite(train["loss"])]
             mean = finite["loss"].rolling(len(train) // 50 + 3, center=True, min_periods=1).mean()
@@ -46,9 +45,7 @@ def loss(curves: Curves) -> Figure | None:
         crosses = {"color": style.RED, "symbol": "x", "size": 7}
         top = np.full(len(shown), max(values, default=1.0))
         traces.append(
-            style.line(
-                "NaN or inf", shown, top, style.RED, mode="markers", marker=crosses, hoverinfo="x+name"
-            )
+            style.line("NaN or inf", shown, top, style.RED, mode="markers", marker=crosses, hoverinfo="x+name")
         )
     if not traces:
         return None
@@ -79,7 +76,7 @@ def logged(curves: Curves) -> dict[str, Figure]:
     """A chart for each name that the script logged, and for each loss if there are several."""
     series = dict(iter(curves.scalars.groupby("name", sort=False)))
     losses = [name for name in series if str(name).startswith("loss@")]
-    charts = {}
+    charts: dict[str, Figure] = {}
     for name, rows in series.items():
         if losses != [name] and len(charts) < LOGGED_CHARTS:
             mean = rows.groupby("x")["value"].mean()
@@ -109,7 +106,7 @@ def phases(curves: Curves) -> Figure | None:
     ]
     totals = means.drop(columns="x").sum(axis=1)
     # The first step often takes a hundred times as long as the rest, and would flatten them.
-    limit = {"range": [0, 1.15 * totals.iloc[1:].max()]} if len(totals) > 3 else {}
+    limit: dict[str, Any] = {"range": [0, 1.15 * totals.iloc[1:].max()]} if len(totals) > 3 else {}
     chart = style.figure(traces, "step" if width == 1 else f"step (means of {width:,})", "ms a step", **limit)
     chart["layout"]["barmode"] = "stack"
     return chart

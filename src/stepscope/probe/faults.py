@@ -55,10 +55,11 @@ class Faults:
         say(message)
 
 
-def contained(feature: str) -> Callable[[_Method], _Method]:
+def contained(feature: str, guard: Callable[[], Any] | None = None) -> Callable[[_Method], _Method]:
     """Make a method return None rather than raise, and do nothing once `feature` has failed.
 
-    The method's object must have a `faults` attribute. KeyboardInterrupt is the user's, and passes.
+    The method's object must have a `faults` attribute. `guard` makes a context for the call.
+    KeyboardInterrupt is the user's, and passes.
     """
 
     def decorate(method: _Method) -> _Method:
@@ -67,7 +68,10 @@ def contained(feature: str) -> Callable[[_Method], _Method]:
             if feature in self.faults.disabled:
                 return None
             try:
-                return method(self, *args)
+                if guard is None:
+                    return method(self, *args)
+                with guard():
+                    return method(self, *args)
             except Exception as error:
                 self.faults.disable(feature, error)
                 return None

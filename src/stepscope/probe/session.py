@@ -90,21 +90,16 @@ class Session:
     def _stop(self, error: BaseException | None) -> None:
         if self._watch is not None:
             self._watch.cancel()
-        self._detach_torch()
-        self._close(error)
-
-    @contained("the last step")
-    def _detach_torch(self) -> None:
         patches, self._torch = self._torch, None
-        if patches is not None:
-            patches.remove()
-            patches.tracker.finish()
-
-    @contained("the end of the run")
-    def _close(self, error: BaseException | None) -> None:
-        if self.faults.disabled and self.recorder.record.pid == os.getpid():
-            self.recorder.start()  # So that the report can say what failed, even if that was everything.
-        self.recorder.close(error)
+        try:
+            if patches is not None:
+                patches.remove()
+                patches.tracker.finish()
+            if self.faults.disabled and self.recorder.record.pid == os.getpid():
+                self.recorder.start()  # So that the report can say what failed, even if that was everything.
+            self.recorder.close(error)
+        except Exception as fault:
+            self.faults.disable("the end of the run", fault)
 
     def _flush_when_a_child_ends(self) -> None:
         # A forked child of multiprocessing leaves through os._exit, which runs only that module's finalizers.

@@ -112,7 +112,7 @@ class Timeline:
         self._evaluating = True
         self._publisher.evaluation(batch)
 
-    def end_step(self, leader_is_gone: bool = False) -> None:
+    def end_step(self, leader_is_gone: bool = False, takes_lead: bool = False) -> None:
         """The weights were updated. A step is counted when the leading optimizer is among the updaters.
 
         Another optimizer's update is set aside. It joins the leader's next step, as a GAN's generator does,
@@ -130,14 +130,15 @@ class Timeline:
                 step.updaters += aside.updaters
                 _merge(step, aside)
             aside = None
-        if self._leader is None or leader_is_gone:
+        is_new = step.updaters[0] not in self._known_updaters
+        if self._leader is None or (leader_is_gone and is_new) or takes_lead:
             self._leader = step.updaters[0]
         if self._leader in step.updaters:
             if aside is not None:
                 _merge(step, aside)
             self._publisher.step(step)
         else:
-            self._aside, self._aside_is_new = step, step.updaters[0] not in self._known_updaters
+            self._aside, self._aside_is_new = step, is_new
         if len(self._known_updaters) > HELD_BATCHES:
             self._known_updaters.clear()
         self._known_updaters.update(step.updaters)

@@ -34,9 +34,10 @@ class Gap(TorchFunctionMode):
         if not self.allowed or self._inside or threading.get_ident() != self._thread:
             return False
         if not self.is_open:
-            # The script would pop us in place of a mode of its own. A default device keeps its own order.
+            # The script would pop us in place of a mode of its own. Only `set_default_device` keeps its order.
             for index in range(torch._C._len_torch_function_stack()):
-                if type(torch._C._get_function_stack_at(index)).__name__ != "DeviceContext":
+                default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+                if torch._C._get_function_stack_at(index) is not default:
                     return False
             torch._C._push_on_torch_function_stack(self)
             self.is_open = True

@@ -186,6 +186,7 @@ def _undisturbed(module: nn.Module, call: _Call) -> Iterator[None]:
         warnings.simplefilter("ignore")
         if hasattr(torch.compiler, "set_stance"):
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch._C._EnableTorchFunction())
         stack.enter_context(torch.no_grad())
         for kind, dtype in call.autocast:
             stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))

@@ -37,6 +37,9 @@ _HANDOVER_SECONDS = 1.0
 
 Arguments = tuple[Any, ...]
 
+# The script's own modes and tensor subclasses must not see what we ask of its tensors.
+_door = contained("steps", torch._C.DisableTorchFunction)
+
 
 class Tracker:
     def __init__(self, recorder: Recorder, seconds_per_pass: float) -> None:
@@ -77,7 +80,7 @@ class Tracker:
     def _is_ours(self) -> bool:
         return get_ident() == self._thread or (self._thread is None and self._become_worker())
 
-    @contained("steps")
+    @_door
     def enter_module(self, module: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> object:
         context, activations = self.context, self._forward.activations
         if activations is not None:
@@ -101,7 +104,7 @@ class Tracker:
         self._timeline.resume(FORWARD)
         return call
 
-    @contained("steps")
+    @_door
     def leave_module(self, token: Any, module: nn.Module, output: object) -> None:
         timeline, activations = self._timeline, self._forward.activations
         if isinstance(token, ModelCall):
@@ -117,7 +120,7 @@ class Tracker:
             activations.leave(token, module, output)
             timeline.resume(FORWARD)
 
-    @contained("steps")
+    @_door
     def before_fetch(self, args: Arguments, kwargs: dict[str, Any]) -> object:
         if not self.listening or self._in_forward or self._thread not in (None, get_ident()):
             return None
@@ -131,7 +134,7 @@ class Tracker:
         self._timeline.resume(DATA)
         return token
 
-    @contained("steps")
+    @_door
     def after_fetch(self, token: tuple[Any, int], result: object) -> None:
         source, phase = token
         self._in_fetch, self.listening = False, True
@@ -144,7 +147,7 @@ class Tracker:
             self._loaders.fetched(source)
         self._timeline.resume(phase)
 
-    @contained("steps")
+    @_door
     def before_backward(self, args: Arguments, kwargs: dict[str, Any]) -> object:
         if self._in_backward:  # Tensor.backward calls autograd.backward, and so does a reentrant checkpoint.
             return None
@@ -169,7 +172,7 @@ class Tracker:
         self._thread = get_ident()
         return True
 
-    @contained("steps")
+    @_door
     def after_backward(self, token: Any, result: object) -> None:
         loss, phase, listening = token
         self._timeline.pause()
@@ -181,24 +184,24 @@ class Tracker:
             self._in_backward, self.listening = False, listening
         self._timeline.resume(phase)
 
-    @contained("steps")
+    @_door
     def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
         if self._in_backward:
             self._updates.stepped_in_backward = True
-        elif get_ident() == self._thread and is_eager():
+        elif is_eager() and (self._is_ours() if has_closure else get_ident() == self._thread):
             self.context.gap.close()
             self._timeline.pause()
             self._updates.before_step(optimizer, has_closure, next(callsite.frames(), None))
             self._timeline.resume(OPTIMIZER)
 
-    @contained("steps")
+    @_door
     def after_optimizer(self) -> None:
         if self._updates.stepping is not None and get_ident() == self._thread and not self._in_backward:
             self._timeline.pause()
             ended = self._updates.after_step()
             self._timeline.resume(OPTIMIZER if not ended else FORWARD if self._in_forward else OTHER)
 
-    @contained("steps")
+    @_door
     def before_clip(self, parameters: list[Tensor]) -> object:
         if get_ident() != self._thread or self._in_backward:
             return None
@@ -209,14 +212,14 @@ class Tracker:
         self._timeline.resume(OPTIMIZER)
         return token
 
-    @contained("steps")
+    @_door
     def after_clip(self, token: Any, norm: object) -> None:
         self._timeline.pause()
         if isinstance(norm, Tensor):
             self._updates.gradients.after_clip(token[0], norm, self._updates.scaling.factor())
         self._timeline.resume(token[1])
 
-    @contained("steps")
+    @_door
     def before_scaler(self, args: Arguments, kwargs: dict[str, Any]) -> object:
         """Any of a loss scaler's methods, whose first argument is a loss or an optimizer."""
         values = (*args, *kwargs.values())
@@ -225,15 +228,15 @@ class Tracker:
         self.context.gap.close()
         return values[0], values[1], self._updates.optimizer_steps
 
-    @contained("steps")
+    @_door
     def after_scale(self, token: Any, result: object) -> None:
         self._updates.scaling.scaled(token[0], token[1], result)
 
-    @contained("steps")
+    @_door
     def after_unscale(self, token: Any, result: object) -> None:
         self._updates.scaling.unscaled(self._updates.updaters.of(_innermost(token[1])).serial)
 
-    @contained("steps")
+    @_door
     def after_scaler_step(self, token: Any, result: object) -> None:
         _, optimizer, steps_before = token
         if result is not FAILED and self._updates.optimizer_steps == steps_before:
@@ -241,27 +244,27 @@ class Tracker:
             self._updates.skipped(_innermost(optimizer))
             self._timeline.resume(self._timeline.phase)
 
-    @contained("steps")
+    @_door
     def first_argument(self, args: Arguments, kwargs: dict[str, Any]) -> object:
         return args[0] if args else None
 
-    @contained("steps")
+    @_door
     def after_new_optimizer(self, optimizer: Optimizer, result: object) -> None:
         if result is not FAILED:
             self._updates.updaters.of(optimizer).site = callsite.user_line()
 
-    @contained("steps")
+    @_door
     def after_load(self, module: nn.Module, result: object) -> None:
         for part in module.modules():
             self.context.models.loaded.set(part, True)
 
-    @contained("steps")
+    @_door
     def set_compiled(self, compiled: bool) -> None:
         self.context.compiled = compiled
         if compiled:
             self.context.gap.close()
 
-    @contained("steps")
+    @_door
     def adopt(self, objects: tuple[object, ...]) -> None:
         for found in objects:
             if isinstance(found, nn.Module):
@@ -303,7 +306,7 @@ class Tracker:
         if self._thread is not None:
             self._finish()
 
-    @contained("steps")
+    @_door
     def _finish(self) -> None:
         if not self._timeline.batch.backward and self._timeline.batch.training:
             self._origin.in_abandoned_batch()

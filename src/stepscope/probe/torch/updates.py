@@ -157,7 +157,7 @@ class Updates:
         if timeline.step.model is None and timeline.batch.model is None:
             timeline.step.model = next((s.label.model for s in timeline.step.summaries), self._last_model)
         self._last_model = timeline.batch.model or timeline.step.model
-        timeline.end_step(timeline.leader not in alive or timeline.step.updaters == (BY_HAND,))
+        timeline.end_step(timeline.leader not in alive, timeline.step.updaters == (BY_HAND,))
 
     def before_step(self, optimizer: Optimizer, has_closure: bool, frame: FrameType | None) -> None:
         updater, stepping = self.updaters.of(optimizer), self.stepping

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# Tests run side by side, and torch's threads would spin against each other.
+os.environ["OMP_NUM_THREADS"] = "1"
+for name in ("STEPSCOPE_RUN", "STEPSCOPE_DISABLE", "RANK", "SLURM_PROCID", "FORCE_COLOR", "NO_COLOR"):
+    os.environ.pop(name, None)
+
+settings.register_profile("quick", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+settings.register_profile("deep", settings.get_profile("quick"), derandomize=False, max_examples=5000)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

@@ -1,0 +1,47 @@
+import time
+
+import pytest
+
+from stepscope.format.processes import SILENT_SECONDS, ProcessRecord
+from stepscope.store.status import derive_status
+
+
+def launcher(**fields):
+    return ProcessRecord("launcher", "launcher", started=0.0, **fields)
+
+
+@pytest.mark.parametrize(
+    ("ending", "state", "detail"),
+    [
+        ({"exit_code": 0}, "finished", "finished"),
+        ({"exit_code": 3}, "failed", "exited with code 3"),
+        ({"signal": "SIGTERM"}, "interrupted", "interrupted by SIGTERM"),
+        ({"signal": "SIGSEGV"}, "dead", "killed by SIGSEGV"),
+    ],
+)
+def test_the_ending_gives_the_status(ending, state, detail):
+    status = derive_status([launcher(ended=4.0, **ending)])
+    assert (status.state, status.detail, status.seconds) == (state, detail, 4.0)
+
+
+def test_a_later_process_with_the_same_pid_is_not_the_run():
+    assert derive_status([launcher()]).state == "running"
+    assert derive_status([launcher(birth="1")]).state == "dead"
+
+
+def test_a_process_on_another_machine_is_judged_by_its_heartbeat():
+    far = {"host": "elsewhere", "pid_space": "another boot"}
+    assert derive_status([launcher(**far)]).state == "running"
+    assert derive_status([launcher(**far, heartbeat=time.time() - SILENT_SECONDS - 1)]).state == "dead"
+
+
+def test_the_first_worker_to_fail_is_the_cause():
+    def crashed(role, kind, ended):
+        return ProcessRecord(role, kind, ended=ended, exception={"type": kind, "message": "", "traceback": ""})
+
+    others = [
+        crashed("script", "ChildFailedError", 1),
+        crashed("worker", "Timeout", 3),
+        crashed("worker", "KeyError", 2),
+    ]
+    assert derive_status([launcher(ended=4.0, exit_code=1), *others]).detail == "crashed with KeyError"

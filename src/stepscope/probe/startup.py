@@ -39,9 +39,25 @@ def _join() -> None:
 
 def _leave() -> None:
     if hasattr(sys, "last_value") or any(name in sys.modules for name in UNSUPPORTED_FRAMEWORKS):
+        first_import = "stepscope.format.processes" not in sys.modules
         try:
             from stepscope.probe import farewell
 
             farewell.leave_record()
         except Exception:
             return  # The launcher still records the exit code.
+        finally:
+            if first_import:
+                _keep_ending_by_sigint()
+
+
+def _keep_ending_by_sigint() -> None:
+    """After an unhandled Ctrl-C, Python ends by SIGINT, which stops a shell's loop too.
+
+    It remembers that in a flag that each `exec` of a string overwrites, and defining a dataclass is one.
+    """
+    if type(getattr(sys, "last_value", None)) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        try:
+            exec("raise KeyboardInterrupt")
+        except KeyboardInterrupt:
+            return

@@ -73,7 +73,7 @@ class Relay:
                 time.sleep(_SPREAD_SECONDS)
                 witness, self._witness = self._witness, _Witness()
                 received, self._received = self._received, []
-                if not witness.was_signalled():
+                if not (witness.was_signalled() and _is_in_our_group(script)):
                     for number in received:
                         script.send_signal(number)
             elif (left := deadline - time.monotonic()) <= 0:
@@ -89,6 +89,14 @@ class Relay:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for number in self._caught:
             signal.signal(number, signal.default_int_handler)
+
+
+def _is_in_our_group(script: subprocess.Popen[bytes]) -> bool:
+    """A script that has called `setpgrp` or `setsid` no longer gets what is sent to the group."""
+    try:
+        return os.getpgid(script.pid) == os.getpgrp()
+    except OSError:
+        return False
 
 
 def exit_like(returncode: int) -> NoReturn:

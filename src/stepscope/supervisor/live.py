@@ -79,6 +79,7 @@ class Live:
         diagnosis = self._diagnose()
         self._seal()
         overview = Overview(self._store, diagnosis)
+        overview.disabled.update(self.faults.disabled)  # The monitor's record was closed before these last steps.
         try:
             replace_file(self._folder.findings, diagnosis.to_json())
             write_report(overview, self._folder.report)

@@ -17,8 +17,11 @@ class Gpus:
         self._handles: dict[int, Any] = {}
         try:
             pynvml.nvmlInit()
-            handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-            uuids = [pynvml.nvmlDeviceGetUUID(handle) for handle in handles]
+            handles, uuids = {}, {}
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                with contextlib.suppress(pynvml.NVMLError):  # One that is lost, or that we may not open.
+                    handles[index] = pynvml.nvmlDeviceGetHandleByIndex(index)
+                    uuids[index] = pynvml.nvmlDeviceGetUUID(handles[index])
             self._handles = {index: handles[index] for index in _visible(uuids)}
             self.names = {index: pynvml.nvmlDeviceGetName(handle) for index, handle in self._handles.items()}
         except pynvml.NVMLError as error:
@@ -45,14 +48,18 @@ class Gpus:
         }
 
 
-def _visible(uuids: list[str]) -> list[int]:
+def _visible(uuids: dict[int, str]) -> list[int]:
     """NVML lists every GPU of the machine, so apply CUDA_VISIBLE_DEVICES as CUDA does: up to its first bad entry."""
     setting = os.environ.get("CUDA_VISIBLE_DEVICES")
     if setting is None:
-        return list(range(len(uuids)))
+        return list(uuids)
     visible = []
     for entry in map(str.strip, setting.split(",")):
-        matches = [i for i, uuid in enumerate(uuids) if entry == str(i) or (len(entry) > 4 and uuid.startswith(entry))]
+        matches = [
+            index
+            for number, (index, uuid) in enumerate(uuids.items())  # CUDA numbers only those that it can open.
+            if entry == str(number) or (len(entry) > 4 and uuid.startswith(entry))
+        ]
         if len(matches) != 1:
             break
         visible += matches

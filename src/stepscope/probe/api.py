@@ -100,7 +100,7 @@ def watch(*objects: object, out: str | os.PathLike[str] | None = None) -> Scope:
         return Scope(None)
     if _own is not None and out is not None and RunFolder(out).path != _own.folder.path:
         _own.end(None)
-    if session.join_launched_run() is None:
+    if session.join_launched_run() is None and not _is_repeating_the_script():
         try:
             _own = _OwnRun(out)
         except OSError as error:
@@ -109,6 +109,12 @@ def watch(*objects: object, out: str | os.PathLike[str] | None = None) -> Scope:
         return Scope(None)
     session.current.adopt(objects)
     return Scope(session.current.recorder.folder.path, _own)
+
+
+def _is_repeating_the_script() -> bool:
+    """Whether this is a spawned child, such as a loader worker, that is running the top of its parent's script."""
+    process = sys.modules.get("multiprocessing.process")
+    return process is not None and getattr(process.current_process(), "_inheriting", False)
 
 
 def log(values: Mapping[str, SupportsFloat] | None = None, /, **named: SupportsFloat) -> None:

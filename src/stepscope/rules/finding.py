@@ -31,3 +31,8 @@ class Finding:
     @property
     def _rank(self) -> int:
         return SEVERITIES.index(self.severity)
+
+
+def spoken(name: str) -> str:
+    """A name as it reads in a sentence. `nn.Sequential` only numbers its layers, and a bare "3" says nothing."""
+    return f"layer {name}" if name.replace(".", "").isdecimal() else name

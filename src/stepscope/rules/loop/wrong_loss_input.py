@@ -51,21 +51,24 @@ class WrongLossInput(Rule):
         told = _fault(facts, values)
         if told is None:
             return None
+        message, fix, limits = told
         return self.finding(
             "error",
             event.step,
             facts["function"],
-            message=told[0],
-            fix=told[1],
+            message=message,
+            fix=fix,
             where=event.where,
             worker=event.worker,
             attempt=event.attempt,
             producer=facts["producer"],
             **values,
+            **limits,
         )
 
 
-def _fault(facts: dict[str, Any], values: dict[str, float]) -> tuple[str, str] | None:
+def _fault(facts: dict[str, Any], values: dict[str, float]) -> tuple[str, str, dict[str, float]] | None:
+    """The message, the fix, and any limit that the fault puts on the loss."""
     function, producer, classes = facts["function"], facts["producer"], facts.get("classes", 0)
     low, high = values.get("input_min", math.nan), values.get("input_max", math.nan)
     sums = [values.get("row_sum_min", math.nan), values.get("row_sum_max", math.nan)]
@@ -82,6 +85,7 @@ def _fault(facts: dict[str, Any], values: dict[str, float]) -> tuple[str, str] |
             "cross_entropy is given probabilities, and applies softmax to them once more. With "
             f"{classes:,} classes the loss cannot fall below {floor:.2f}, and its gradients are weak.",
             "Remove the softmax before the loss, and pass the raw logits.",
+            {"floor": floor} if facts["reduction"] == "mean" else {},
         )
     if function in ("cross_entropy", "binary_cross_entropy_with_logits") and producer in (
         "Sigmoid",
@@ -91,6 +95,7 @@ def _fault(facts: dict[str, Any], values: dict[str, float]) -> tuple[str, str] |
             f"{function} expects logits, but is given the output of a {producer.lower()}. Scores between 0 and 1 "
             "keep it from ever becoming confident.",
             f"Remove the {producer.lower()} before the loss, and pass the raw logits.",
+            {},
         )
     # Unreduced, nll_loss is also a way to pick each row's target, as in a focal loss.
     picks = function == "nll_loss" and facts["reduction"] == "none" and not facts["is_the_loss"]
@@ -101,5 +106,6 @@ def _fault(facts: dict[str, Any], values: dict[str, float]) -> tuple[str, str] |
             f"{function} expects log-probabilities, which are never positive, but is given {given}. "
             "It minimises the wrong quantity.",
             f"Apply log_softmax{' in place of softmax' if probabilities else ' before the loss'}{other}.",
+            {},
         )
     return None

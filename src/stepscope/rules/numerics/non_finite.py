@@ -3,7 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from stepscope.rules.finding import Finding
+from stepscope.rules.finding import Finding, spoken
 from stepscope.rules.rule import NoData, Rule
 from stepscope.store.tables import Event, Tables
 
@@ -109,11 +109,11 @@ class NonFinite(Rule):
             step, where = row["train_step"], row["source"]
             facts = {"phase": "evaluation" if row["mode"] == "eval" else phase}
         phase, layer = facts["phase"], facts.get("layer")
-        place = "a layer that could not be seen" if layer is None else layer
+        place = "a layer that could not be seen" if layer is None else spoken(layer)
         if facts.get("inherited"):
-            place = f"the code just before {layer}"
+            place = f"the code just before {place}"
         elif facts.get("type"):
-            place = f"{layer} ({facts['type']})"
+            place = f"{place} ({facts['type']})"
         message, fix = _TELLING[phase]
         message, count = message.format(layer=place), self._counts.get(key, 0)
         if count > 1:

@@ -105,8 +105,8 @@ class VanishingGradient(Rule):
                 "warning",
                 streak.since,
                 streak.layers[0],
-                message=f"The gradient shrinks {streak.sizes[-1] / streak.sizes[0]:.0e} times over "
-                f"{len(streak.layers)} layers, from {streak.sizes[-1]:.1e} in {streak.layers[-1]} to "
+                message=f"The gradient shrinks by {np.log10(streak.sizes[-1] / streak.sizes[0]):.0f} orders of "
+                f"magnitude over {len(streak.layers)} layers, from {streak.sizes[-1]:.1e} in {streak.layers[-1]} to "
                 f"{streak.sizes[0]:.1e} here, so the first layers hardly change.",
                 fix="Use ReLU or GELU in place of sigmoid or tanh, add residual connections or normalisation, "
                 "and check the initialisation.",

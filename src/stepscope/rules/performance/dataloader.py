@@ -66,9 +66,10 @@ class Dataloader(Rule):
         return [finding for key in ready if (finding := self._judge(self._loaders[key], self._waiting[key]))]
 
     def _judge(self, loader: Event, waiting: _Waiting) -> Finding | None:
-        wait, total = waiting.wait_ms - waiting.longest_ms, waiting.total_ms - waiting.longest_ms
-        per_step = wait / waiting.steps
-        if wait < 1e3 * _LEAST_SECONDS or per_step < self.min_wait_ms or 100 * wait / total < self.threshold:
+        waited = waiting.wait_ms - waiting.longest_ms
+        wait = waited / (waiting.steps - 1)
+        total = wait + (waiting.total_ms - waiting.wait_ms) / waiting.steps
+        if waited < 1e3 * _LEAST_SECONDS or wait < self.min_wait_ms or 100 * wait / total < self.threshold:
             return None
         workers, cores = loader.data["num_workers"], loader.data["cores"] or 1
         at_epoch_starts = waiting.pauses < _RARE * waiting.steps and waiting.pause_ms > waiting.wait_ms / 2
@@ -85,14 +86,14 @@ class Dataloader(Rule):
             "warning",
             loader.step,
             loader.subject,
-            message=f"{wait / total:.0%} of the training time is spent waiting for data: {per_step:.3g} of "
-            f"{total / waiting.steps:.3g} ms a step. With no wait, it would run up to "
+            message=f"{wait / total:.0%} of the training time is spent waiting for data: {wait:.3g} of "
+            f"{total:.3g} ms a step. With no wait, it would run up to "
             f"{total / max(total - wait, 1e-3):.1f} times as fast.",
             fix=fix,
             where=loader.where,
             worker=loader.worker,
             attempt=loader.attempt,
             wait_share=wait / total,
-            wait_ms=per_step,
+            wait_ms=wait,
             num_workers=workers,
         )

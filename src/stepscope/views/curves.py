@@ -75,7 +75,9 @@ class Curves:
         if rows["x"].is_unique:
             return rows.sort_values("x").reset_index(drop=True)
         how = {"non_finite": "any", **dict.fromkeys(["loss", "lr", "grad_norm", *TIMES], "mean")}
-        return rows.groupby("x", as_index=False).agg(how)
+        merged = rows.groupby("x", as_index=False).agg(how)
+        spoiled = rows["x"][rows["non_finite"] & rows["loss"].isna()]  # The mean of pandas passes over a NaN.
+        return merged.assign(loss=merged["loss"].mask(merged["x"].isin(spoiled)))
 
     @cached_property
     def evaluations(self) -> pd.DataFrame:

@@ -39,7 +39,7 @@ def page(rule: type[Rule], width: int) -> list[Text]:
     lines = [Text.assemble((rule.name, "bold"), (f" ({group_of(rule)})", "dim"))]
     for paragraph in rule.description().split("\n\n"):
         heading = re.match(r"\*\*(.+?)\*\*", paragraph)
-        first, *rest = map(Text, textwrap.wrap(paragraph.replace("**", ""), width))
+        first, *rest = map(Text, textwrap.wrap(paragraph.replace("**", ""), width, break_on_hyphens=False))
         first.stylize("bold", 0, len(heading[1]) if heading else 0)
         lines += [Text(), first, *rest]
     if _parameters(rule):

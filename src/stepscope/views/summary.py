@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from stepscope.format.layout import shortest
-from stepscope.rules.finding import Finding
+from stepscope.rules.finding import Finding, spoken
 from stepscope.views import wording
 from stepscope.views.overview import Overview
 
@@ -41,7 +41,7 @@ def _row(label: str, body: str | Text, width: int, style: str = "dim", most: int
 def place(finding: Finding) -> list[str]:
     """Where a finding is: step, layer, line, and the worker if that is worth saying."""
     worker, attempt = finding.evidence.get("worker", "main"), finding.evidence.get("attempt", 0)
-    parts = [f"step {finding.step:,}", finding.subject, finding.where or ""]
+    parts = [f"step {finding.step:,}", spoken(finding.subject), finding.where or ""]
     parts += [worker if worker != "main" else "", f"attempt {attempt + 1}" if attempt else ""]
     return [wording.printable(part) for part in parts if part]
 
@@ -76,7 +76,7 @@ def summary(
     top = [
         _rule_line(" · ".join(["stepscope", name if len(name) < 24 else name[:22] + "…", *overview.headline]), width)
     ]
-    top += Text(overview.verdict.text, TONES[overview.verdict.tone]).wrap(_console, width)
+    top += Text(wording.printable(overview.verdict.text), TONES[overview.verdict.tone]).wrap(_console, width)
     exception = overview.status.exception
     if exception is not None and exception["type"] != "KeyboardInterrupt":
         top += _row("Crash", f"{exception['type']}: {exception['message']}".rstrip(": "), width, "bold red", 2)
@@ -99,7 +99,8 @@ def summary(
     elif report.exists():
         # Never wrapped, so that it can be copied.
         bottom.append(Text.assemble(("Report".ljust(INDENT), "dim"), wording.printable(shortest(report))))
-    room = SCREEN_LINES - len(top) - len(bottom) if fit_screen else None
+    taken = len(top) + sum(-(-line.cell_len // width) for line in bottom)  # The terminal folds a long path.
+    room = SCREEN_LINES - taken if fit_screen else None
     return [*top, *_findings(overview.diagnosis.findings, width, room), *bottom]
 
 

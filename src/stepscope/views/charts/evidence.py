@@ -9,6 +9,8 @@ from stepscope.views.curves import Curves
 
 HEIGHT = 260
 
+_LEVELS = {"chance": "guessing", "floor": "lowest possible"}
+
 
 def chart_for(finding: Finding, curves: Curves) -> Figure | None:
     facts = finding.evidence
@@ -27,11 +29,14 @@ def chart_for(finding: Finding, curves: Curves) -> Figure | None:
     chart = own or _at_step(training.loss(curves), finding, curves)
     if chart is None:
         return None
-    if facts.get("chance") and len(curves.train):
-        ends = curves.train["x"].iloc[[0, -1]]
-        dashes = {"color": style.GREY, "width": 1.4, "dash": "dash"}
-        chart["data"].append(style.line("guessing", ends, [facts["chance"]] * 2, style.GREY, mode="lines", line=dashes))
-        chart["layout"]["showlegend"] = True
+    for (key, label), colour in zip(_LEVELS.items(), (style.GREY, style.RED), strict=True):
+        if facts.get(key) and len(curves.train):
+            ends = curves.train["x"].iloc[[0, -1]]
+            dashes = {"color": colour, "width": 1.4, "dash": "dash"}
+            chart["data"].append(style.line(label, ends, [facts[key]] * 2, colour, mode="lines", line=dashes))
+            chart["layout"]["showlegend"] = True
+    if finding.rule == "overfit":  # A training loss near zero would make the axis logarithmic, and hide the rise.
+        chart["layout"]["yaxis"]["type"] = "linear"
     chart["layout"]["height"] = HEIGHT
     return chart
 

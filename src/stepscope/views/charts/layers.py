@@ -102,7 +102,7 @@ def heat_map(curves: Curves, measure: str) -> Figure | None:
         "showlegend": False,
         "margin": {"l": 8, "r": 12, "t": 8, "b": 8},
     }
-    chart["layout"]["xaxis"] |= {"type": "category", "nticks": 10, "tickangle": 0}
+    chart["layout"]["xaxis"] |= {"type": "category", "nticks": 10, "autotickangles": [0, 90]}
     return chart
 
 
@@ -140,7 +140,7 @@ def gradient_by_depth(curves: Curves, model: str) -> Figure | None:
     bars: dict[str, Any] = {"type": "bar", "name": "gradient", "marker": {"color": style.PURPLE}}
     bars |= {"x": [style.text(name, 24) for name in rows["name"]], "y": style.numbers(rows["value"])}
     title = f"layer, first to last, at step {rows['x'].iloc[0]:,}"
-    chart = style.figure([bars], title, "gradient, root mean square", type="log")
+    chart = style.figure([bars], title, "gradient (RMS)", type="log")
     chart["layout"]["xaxis"]["type"] = "category"
     return chart
 
@@ -157,7 +157,7 @@ def silent_units(curves: Curves, model: str, names: list[str]) -> Figure | None:
             traces.append(style.line(name, silent.index, silent, colour))
     if not traces:
         return None
-    return style.figure(traces, "step", "units silent on a whole batch", range=[0, 104], ticksuffix="%")
+    return style.figure(traces, "step", "silent units", range=[0, 104], ticksuffix="%")
 
 
 def weight_drift(curves: Curves, model: str, names: list[str]) -> Figure | None:

@@ -65,6 +65,8 @@ def figure(
     traces: list[dict[str, Any]], x_title: str, y_title: str = "", *, height: int = 280, **y_axis: Any
 ) -> Figure:
     axis = {"zeroline": False, "automargin": True, "exponentformat": "e", "minexponent": 4}
+    if y_axis.get("type") == "log":  # Left alone, Plotly labels 0.02, 0.2 and 20 all as "2".
+        y_axis = {"tickformat": "~g", "nticks": 6, **y_axis}
     return {
         "data": traces,
         "layout": {
@@ -85,7 +87,7 @@ def figure(
 
 
 def mark(chart: Figure, x: float, label: str, colour: str = RED) -> Figure:
-    """Draw a labelled vertical line."""
+    """Draw a vertical line. Its label goes between the plot and the legend, where no curve can cross it."""
     layout = chart["layout"]
     dashes = {"color": colour, "width": 1.2, "dash": "dot"}
     shape = {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": dashes}
@@ -98,5 +100,6 @@ def mark(chart: Figure, x: float, label: str, colour: str = RED) -> Figure:
         "font": {"color": colour, "size": 11},
     }
     layout["shapes"] = [*layout.get("shapes", ()), shape]
-    layout["annotations"] = [*layout.get("annotations", ()), {**note, "xanchor": "left", "yanchor": "top"}]
+    layout["annotations"] = [*layout.get("annotations", ()), {**note, "xanchor": "left", "yanchor": "bottom"}]
+    layout["legend"]["y"] = 1.1
     return chart

@@ -60,8 +60,12 @@ def vital(curves: Curves, column: str, title: str, colour: str) -> Figure | None
     if not np.isfinite(train[column]).any():
         return None
     trace = style.line(title, train["x"], train[column], colour)
+    if len(trace["x"]) < min(len(train), 60):  # Read only now and then, so show which points are real.
+        trace |= {"mode": "lines+markers", "marker": {"color": colour, "size": 4}}
     scale = style.scale_for(train[column])
-    return style.figure([trace], "step", title, height=220, type=scale, rangemode="tozero")
+    chart = style.figure([trace], "step", title, height=220, type=scale, rangemode="tozero")
+    chart["layout"]["xaxis"]["autorangeoptions"] = {"include": int(train["x"].iloc[-1])}
+    return chart
 
 
 def gradient_norm(curves: Curves) -> Figure | None:

@@ -1,0 +1,113 @@
+"""The report, in a real browser."""
+
+import pytest
+from playwright.sync_api import sync_playwright
+from support import needs, planted
+from support.planted import FAULTS
+from support.rows import judge, stat, steps, stored_run
+
+from stepscope.format.rows import ScalarRow, SystemRow
+from stepscope.rules.engine import Diagnosis, diagnose
+from stepscope.store.reader import Store
+from stepscope.views.overview import Overview
+from stepscope.views.report import write_report
+
+# Chromium would otherwise call home by itself.
+QUIET = ["--disable-background-networking", "--disable-component-update", "--host-resolver-rules=MAP * ~NOTFOUND"]
+HOSTILE = "</script><img src=x><a href='x'>{{7*7}}%{y}"
+SYSTEM = [SystemRow(float(n), "host", 50.0, cpu_limit=2.0, job_cpu_cores=1.0) for n in range(3)]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    chromium = needs.program("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
+
+
+@pytest.fixture
+def show(browser):
+    """Opens a run's report. Any request, or any complaint in the console, fails the test."""
+    trouble, page = [], browser.new_page()
+    page.on("console", lambda message: message.type in ("error", "warning") and trouble.append(message.text))
+    page.on("pageerror", trouble.append)
+
+    def show(folder, scheme="light", width=1200, diagnosis=None):
+        store, address = Store(folder.path), folder.report.as_uri()
+        write_report(Overview(store, diagnosis or diagnose(store)), folder.report)
+        page.on("request", lambda request: request.url != address and trouble.append(request.url))
+        page.emulate_media(color_scheme=scheme)
+        page.set_viewport_size({"width": width, "height": 900})
+        page.goto(address, timeout=120_000)
+        page.wait_for_selector("body[data-drawn]", timeout=120_000)
+        return page
+
+    yield show
+    page.close()
+    assert not trouble
+
+
+def is_drawn(chart):
+    return chart.locator(".js-line, .point, .hm image").count() > 0
+
+
+def brightness(page, selector, style):
+    colour = page.locator(selector).first.evaluate(f"element => getComputedStyle(element).{style}")
+    return sum(map(int, colour.removeprefix("rgb(").removesuffix(")").split(","))) / 3
+
+
+def eventful_run():
+    return stored_run("run", planted.overfit(), planted.vanishing_gradient(update=1e-9), planted.dead_relu(), SYSTEM)
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_every_chart_is_drawn_and_readable_in_either_theme(show, scheme):
+    page = show(eventful_run(), scheme)
+    sections = page.locator("section[id]").evaluate_all("all => all.map(section => section.id)")
+    assert sections == ["verdict", "loss", "layers", "time", "system", "unobserved", "rules", "run"]
+    assert [is_drawn(chart) for chart in page.locator(".chart:visible").all()] == [True] * 9
+    for dark in (scheme == "dark", scheme != "dark"):
+        assert (brightness(page, "body", "backgroundColor") < 128) == dark
+        assert (brightness(page, ".xtick text", "fill") > 128) == dark
+        page.click("#theme")
+
+
+def test_on_a_phone_nothing_sticks_out_and_each_tab_draws_its_heat_map(show):
+    page = show(eventful_run(), width=420)
+    assert page.evaluate("document.documentElement.scrollWidth") <= 420
+    assert page.get_by_role("tab").count() == 5
+    for tab in page.get_by_role("tab").all():
+        tab.click()
+        page.wait_for_selector("[role=tabpanel]:not([hidden]) .hm image")
+        assert page.locator("[role=tabpanel]:visible .chart").get_attribute("aria-label").startswith(tab.inner_text())
+
+
+def test_each_finding_stands_beside_its_chart(show):
+    # Judged one by one, since in one run most would be folded under another.
+    findings = [judge(plant()).findings[0] for plant in FAULTS.values()]
+    cards = show(eventful_run(), diagnosis=Diagnosis(findings, {}, {})).locator(".finding").all()
+    shown = {card.locator("h3").inner_text().split()[-1]: is_drawn(card.locator(".chart")) for card in cards}
+    assert shown == dict.fromkeys(FAULTS, True)
+
+
+def test_hostile_names_and_arguments_stay_text(show):
+    rows = [*planted.non_finite(layer=HOSTILE), stat(0, name=HOSTILE[-30:]), ScalarRow("train", 0, 0.0, HOSTILE, 1.0)]
+    exception = {"type": HOSTILE, "message": HOSTILE, "traceback": HOSTILE}
+    page = show(stored_run("run", rows, name=HOSTILE, command=["python", HOSTILE], exit_code=1, exception=exception))
+    assert page.locator("img, a").count() == 0
+    for selector in ("h1", "#exception pre", ".place", "#loss"):
+        assert HOSTILE in page.locator(selector).inner_text()
+    assert "</script><img src=x>" in page.locator("#run").inner_text()
+    assert page.locator("#layers .ytick text").first.text_content() == HOSTILE[-30:]
+
+
+def test_a_crash_shows_its_message_above_a_long_traceback(show):
+    exception = {"type": "ValueError", "message": "bad shape", "traceback": "a frame\n" * 200}
+    page = show(stored_run("run", steps([2, 1]), exit_code=1, exception=exception))
+    assert page.locator("#exception p").inner_text() == "bad shape"
+
+
+def test_a_run_that_never_trains_shows_only_the_system(show):
+    page = show(stored_run("run", SYSTEM))
+    assert "No training was seen" in page.locator("#verdict").inner_text()
+    assert page.locator(".chart").count() == page.locator("#system .chart").count() == 1

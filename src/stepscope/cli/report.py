@@ -31,15 +31,16 @@ def report(
     if out is not None and out.suffix.lower() not in (".html", ".htm"):
         raise StepscopeError(f"--out {out} is not the name of an HTML file. Write, say: --out report.html")
     store = Store(find_run(run))
+    has_ended = store.status().state != "running"  # Asked first, so that only whole findings are stored.
     diagnosis = diagnose(store)
-    if store.status().state != "running":
-        with contextlib.suppress(OSError):  # Finish what a killed monitor left. The run may be read-only.
-            seal(store.folder)
-            replace_file(store.folder.findings, diagnosis.to_json())
     path = store.folder.report if out is None else out.absolute()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_report(Overview(store, diagnosis), path)
     except OSError as error:
         raise StepscopeError(f"cannot write {shortest(path)}: {reason(error)}. Choose a place with --out.") from None
+    if has_ended:
+        with contextlib.suppress(OSError):  # Finish what a killed monitor left. The run may be read-only.
+            seal(store.folder)
+            replace_file(store.folder.findings, diagnosis.to_json())
     print(shortest(path))

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from stepscope.format.errors import reason
+from stepscope.format.errors import StepscopeError, reason
 from stepscope.format.files import strict_json
 from stepscope.format.settings import Settings
 from stepscope.rules.causes import arrange
@@ -34,6 +34,25 @@ class Engine:
         self.failures: dict[str, Exception] = {}
         self._rules = {rule.name: rule for rule in rules}
 
+    @classmethod
+    def for_recorded(cls, settings: Settings) -> Engine:
+        """A run's settings can no longer be corrected, so a bad entry fails only the rule that it names."""
+        bad: dict[str, Exception] = {}
+
+        def holds(name: str, entry: Settings) -> bool:
+            try:
+                configured_rules(entry)
+            except StepscopeError as error:
+                bad[name] = error
+                return False
+            return True
+
+        ignore = [name for name in settings.ignore if holds(name, Settings(ignore=[name]))]
+        rules = {name: own for name, own in settings.rules.items() if holds(name, Settings(rules={name: own}))}
+        engine = cls(configured_rules(Settings(ignore=ignore, rules=rules)))
+        engine.failures.update(bad)
+        return engine
+
     def observe(self, new: Tables) -> None:
         for name, rule in self._rules.items():
             if name not in self.failures:
@@ -57,14 +76,14 @@ class Engine:
                 else:
                     findings += found
                     outcomes[name] = "fired" if found else "clear"
-            if name in self.failures:
-                outcomes[name], reasons[name] = "failed", reason(self.failures[name])
+        for name, failure in self.failures.items():
+            outcomes[name], reasons[name] = "failed", reason(failure)
         return Diagnosis(arrange(findings, self._rules), outcomes, reasons)
 
 
 def diagnose(store: Store, settings: Settings | None = None) -> Diagnosis:
     """Apply the rules to all that a run holds, by default with the settings that it was recorded with."""
-    engine = Engine(configured_rules(settings or store.manifest.settings))
+    engine = Engine.for_recorded(store.manifest.settings) if settings is None else Engine(configured_rules(settings))
     for new in store.follow().new_rows():
         engine.observe(new)
     return engine.diagnosis()

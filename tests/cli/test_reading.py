@@ -1,0 +1,130 @@
+"""The commands that read runs: check, report, ls and rules."""
+
+import json
+from pathlib import Path
+
+import duckdb
+import pytest
+from support import planted
+from support.rows import stat, steps, stored_run
+
+import stepscope
+from stepscope.format.rows import TABLES, ScalarRow, SystemRow
+from stepscope.rules.registry import all_rules
+
+
+@pytest.fixture
+def runs():
+    """The older one sorts last by name."""
+    healthy = stored_run("stepscope-runs/healthy", steps(planted.learning()))
+    buggy = stored_run("stepscope-runs/buggy", planted.gradients_not_cleared(), planted.dataloader())
+    return healthy, buggy
+
+
+@pytest.mark.parametrize(
+    ("arguments", "verdict"),
+    [
+        ([], "Found 1 error and 1 warning."),
+        (["healthy"], "No problem found"),
+        (["stepscope-runs/healthy/"], "No problem found"),
+    ],
+)
+def test_check_takes_the_newest_run_or_a_name_or_a_path(command, runs, arguments, verdict):
+    done = command("check", *arguments)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.splitlines()[1].startswith(verdict)
+
+
+def test_check_judges_by_other_settings_on_request(command, runs):
+    Path("lenient.toml").write_text('ignore = ["gradients_not_cleared"]\n[rules.dataloader]\nthreshold = 90\n')
+    judged = json.loads(command("check", "--json", "--config", "lenient.toml").stdout)
+    assert (judged["findings"], judged["rules"]["dataloader"]) == ([], "clear")
+
+
+def test_check_tells_of_damage_and_keeps_its_json_whole(command, runs):
+    (journal,) = runs[1].live.iterdir()
+    journal.write_bytes(journal.read_bytes()[:-200])
+    done = command("check", "--json")
+    assert [finding["rule"] for finding in json.loads(done.stdout)["findings"]] == ["gradients_not_cleared"]
+    assert "skipped a torn record" in done.stderr
+    assert "Damage  1 place skipped" in command("check").stdout
+
+
+def test_report_prints_its_path_and_finishes_the_run(command, runs):
+    buggy = runs[1]
+    assert command("report").stdout == "stepscope-runs/buggy/report.html\n"
+    assert "Found 1 error and 1 warning." in buggy.report.read_text(encoding="utf-8")
+    assert json.loads(buggy.findings.read_bytes()) == json.loads(command("check", "--json").stdout)
+    assert not list(buggy.live.iterdir())
+
+
+def test_report_goes_where_out_says(command, runs):
+    assert command("report", "healthy", "--out", "to send/a.html").stdout == "to send/a.html\n"
+    assert "No problem found" in Path("to send/a.html").read_text(encoding="utf-8")
+    assert not runs[0].report.exists()
+
+
+def test_duckdb_reads_every_table_of_a_finished_run(command):
+    folder = stored_run(
+        "run", [*planted.dataloader(), stat(0), ScalarRow("train", 0, 0.0, "f1", 0.5), SystemRow(0, "a")]
+    )
+    from_journals = stepscope.open("run").steps()
+    command("report", "run")
+    for table, row in TABLES.items():
+        found = duckdb.sql(f"SELECT * FROM '{folder.tables / table}/*.parquet'")
+        assert found.columns == ["worker", "attempt", *row._fields]
+        assert len(found) == (101 if table == "steps" else 1)
+    losses = duckdb.sql("SELECT loss FROM 'run/tables/steps/*.parquet' ORDER BY step").df()["loss"]
+    assert losses.tolist() == from_journals["loss"].tolist()
+
+
+def test_ls_lists_runs_oldest_first(command, runs):
+    stored_run("stepscope-runs/idle\x1b[2J", signal="SIGKILL")
+    stored_run("stepscope-runs/broken").manifest.write_text("{")
+    assert command("ls").stdout.splitlines() == [
+        "RUN       STATUS      STEPS   TIME  FINDINGS",
+        "healthy   finished      300  5.0 s  none",
+        "buggy     finished      101  5.0 s  gradients_not_cleared +1",
+        "idle?[2J  dead            0  5.0 s  no training",
+        "broken    unreadable                `stepscope check` says why",
+    ]
+
+
+def test_a_run_that_was_recorded_with_bad_rule_settings_still_opens(command, runs):
+    # `watch` cannot check them, and a later release may know more rules.
+    stored = json.loads(runs[1].manifest.read_bytes())
+    stored["settings"] |= {"ignore": ["overfitt", "dead_relu"], "rules": {"dataloader": {"threshold": 200}}}
+    runs[1].manifest.write_text(json.dumps(stored))
+    rules = json.loads(command("check", "--json").stdout)["rules"]
+    names = ("overfitt", "dataloader", "dead_relu", "gradients_not_cleared")
+    assert [rules.get(name) for name in names] == ["failed", "failed", None, "fired"]
+    assert "gradients_not_cleared" in command("ls").stdout
+    command("report")
+    assert "Did you mean &#39;overfit&#39;?" in runs[1].report.read_text(encoding="utf-8")
+
+
+def test_ls_prints_json_for_any_folder(command, runs):
+    listed = json.loads(command("ls", "--json", runs[0].path.parent).stdout)
+    assert [(run["name"], run["steps"], run["severity"]) for run in listed] == [
+        ("healthy", 300, None),
+        ("buggy", 101, "error"),
+    ]
+
+
+def test_ls_with_no_runs_says_how_to_record_one(command):
+    done = command("ls")
+    assert (done.returncode, done.stdout) == (0, "")
+    assert "stepscope run train.py" in done.stderr
+    assert command("ls", "--json").stdout == "[]\n"
+
+
+def test_rules_lists_each_rule_within_80_columns(command):
+    lines = command("rules").stdout.splitlines()
+    assert all_rules().keys() <= {line.split()[0] for line in lines}
+    assert max(map(len, lines)) <= 80
+
+
+def test_rules_explains_one_however_it_is_spelt(command):
+    text = command("rules", "Dead-ReLU").stdout
+    assert text.startswith("dead_relu (numerics)\n")
+    assert "\nFix. " in text and "threshold_layer = 90.0" in text and "**" not in text

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
+from numpy.typing import NDArray
 
 from stepscope.format.errors import unknown_name
 from stepscope.rules.engine import diagnose
 from stepscope.rules.finding import Finding
 from stepscope.store.catalog import find_run
 from stepscope.store.reader import Store
+from stepscope.store.shards import merge_shards
+from stepscope.store.tensors import SavedTensors
 from stepscope.views.plots import Plots
 
 _KINDS = ("weight", "gradient", "update", "activation", "input", "prediction", "label")
@@ -69,24 +75,58 @@ class Run:
     def stats(self, name: str = "*", *, kind: str | None = None) -> pd.DataFrame:
         """Statistics of the tensors whose name matches, at the sampled steps.
 
-        `kind` is "weight", "gradient", "update", "activation", "input", "prediction" or "label".
+        `kind` is "weight", "gradient", "update", "activation", "input", "prediction" or "label". A sharded tensor
+        has one row, whose worker is "all", wherever every shard was sampled.
         """
         if kind is not None and kind not in _KINDS:
             raise unknown_name("kind", kind, _KINDS)
         rows = self._read("stats")
-        return _matching(rows if kind is None else rows[rows["kind"] == kind], name)
+        return merge_shards(_matching(rows if kind is None else rows[rows["kind"] == kind], name))
+
+    def tensors(self, name: str = "*") -> pd.DataFrame:
+        """A row for each tensor that was saved whole, with what `tensor` needs to fetch it."""
+        with self._reading():
+            return _matching(SavedTensors(self._store).index(), name)
+
+    def tensor(
+        self,
+        name: str,
+        step: int | None = None,
+        *,
+        kind: str | None = None,
+        mode: str = "train",
+        model: str | None = None,
+        call: int = 0,
+        worker: str | None = None,
+        attempt: int | None = None,
+    ) -> NDArray[Any]:
+        """A tensor that was saved whole, in its own dtype, by default at the latest step that has it.
+
+        A parameter's name gives its weight, as it was before the step's update; `kind="gradient"` gives the
+        gradient, unscaled and unclipped. Shards are joined unless `worker` is given. `call` counts the calls of a
+        layer that runs several times. Raises `StepscopeError`, with the reason, if the tensor is not there.
+        """
+        with self._reading():
+            narrowed = {"model": model, "call": call, "worker": worker, "attempt": attempt}
+            return SavedTensors(self._store).read(name, step, mode, kind=kind, **narrowed)
 
     def system(self) -> pd.DataFrame:
         """Samples of CPU, memory, disk, network and GPUs."""
         return self._read("system")
 
     def _read(self, table: str) -> pd.DataFrame:
+        with self._reading(stacklevel=5):
+            return self._store.frame(table)
+
+    @contextlib.contextmanager
+    def _reading(self, stacklevel: int = 4) -> Iterator[None]:
         _flush_own_recorders()
         known = len(self._store.damage)
-        rows = self._store.frame(table)
-        for note in list(self._store.damage)[known:]:
-            warnings.warn(f"{self._store.folder}: {note}", stacklevel=3)
-        return rows
+        try:
+            yield
+        finally:
+            for note in list(self._store.damage)[known:]:
+                warnings.warn(f"{self._store.folder}: {note}", stacklevel=stacklevel)
 
 
 def open(path: str | os.PathLike[str] | None = None) -> Run:

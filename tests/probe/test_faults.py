@@ -95,7 +95,7 @@ def test_an_exception_in_a_hook_is_contained(name, plain, monkeypatch, capsys):
 
     assert watched.result == plain
     assert warnings_in(capsys.readouterr().err) == [
-        f"stepscope: stopped recording {hook.feature} (RuntimeError: injected). Training goes on."
+        f"stepscope: switched off {hook.feature} (RuntimeError: injected). Training goes on."
     ]
     assert torch._C._len_torch_function_stack() == 0
     store = Store(watched.run.path)

@@ -60,7 +60,7 @@ def test_a_sampler_that_fails_leaves_the_others(name, monkeypatch, capsys):
         first, _ = system.sample(), system.sample()
 
     assert warnings_in(capsys.readouterr().err) == [
-        f"stepscope: stopped recording {feature} (RuntimeError: injected). Training goes on."
+        f"stepscope: switched off {feature} (RuntimeError: injected). Training goes on."
     ]
     columns = {"_cpu": "cpu_limit", "_memory": "memory_used_bytes", "_job": "job_memory_bytes"}
     for sampler, column in {**columns, "_disk": "disk_free_bytes"}.items():
@@ -122,6 +122,8 @@ def test_training_goes_on_when_the_monitor_is_killed_and_still_gets_its_report()
         assert job.wait() == 3
     (warning,) = warnings_in(job.stderr)
     assert "the monitor died" in warning
+        "stepscope: the disk under run does not answer, so the end of the run is missing."
+    ]
     assert "exited with code 3" in Path("run/report.html").read_text()
     assert list(open_run("run").scalars()["name"]) == ["finished"]
 
@@ -170,6 +172,9 @@ def test_a_stuck_writer_does_not_keep_the_script_from_ending():
     )
     done = stepscope("run", "--out", "run", "train.py")
     assert done.returncode == 3
+    assert warnings_in(done.stderr) == [
+        "stepscope: the disk under run does not answer, so the end of the run is missing."
+    ]
     assert "exited with code 3" in Path("run/report.html").read_text()
 
 

@@ -14,7 +14,7 @@ import psutil
 import pyte
 
 from stepscope.format.layout import RunFolder
-from stepscope.store.status import read_processes
+from stepscope.format.processes import read_processes
 from support.commands import STEPSCOPE, wait_until
 
 # A whole PyTorch training, for scripts to begin with. Without an optimizer it starts seconds sooner.

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from stepscope.cli.options import Config, Out, checked_settings
 from stepscope.format.errors import StepscopeError
+
+if TYPE_CHECKING:
+    from stepscope.format.settings import Settings
 
 
 class RunCommand(TyperCommand):
@@ -33,6 +36,24 @@ def run(
     out: Out = None,
     python: Annotated[str | None, typer.Option(metavar="EXE", help="The interpreter for a script or module.")] = None,
     config: Config = None,
+    save: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLLECTION|REGEX",
+            help="Save whole tensors: weights, biases, gradients, activations, inputs, losses, or those whose name "
+            "matches. May be repeated.",
+        ),
+    ] = None,
+    every: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help="Steps between saves (default: 100). With no --save, between statistics."
+        ),
+    ] = None,
+    resume: Annotated[
+        bool,
+        typer.Option("--resume", help="Add to the run in --out, or to this script's newest run, as a further attempt."),
+    ] = False,
 ) -> None:
     """Run a training script, watch it, and say what is wrong.
 
@@ -56,4 +77,18 @@ def run(
             chosen = command.for_script(script, arguments, python)
         case _:
             raise StepscopeError("there is nothing to run. Write: stepscope run train.py")
-    launcher.launch(chosen, checked_settings(config), out)
+    launcher.launch(chosen, _with_flags(checked_settings(config), save or [], every), out, resume=resume)
+
+
+def _with_flags(settings: Settings, save: list[str], every: int | None) -> Settings:
+    from dataclasses import replace
+
+    from stepscope.format.saving import COLLECTIONS
+
+    for given in save:
+        # "weights,gradients" is a list, but a comma may also be part of a regex.
+        parts = [part.strip() for part in given.split(",")]
+        settings = replace(settings, save=[*settings.save, *(parts if COLLECTIONS.keys() & parts else [given])])
+    if every is None:
+        return settings
+    return replace(settings, save_every=every) if settings.save else replace(settings, stats_every=every)

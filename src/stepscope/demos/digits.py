@@ -48,6 +48,7 @@ def main() -> None:
     fixed = parser.parse_args().fixed
 
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # The model is too small for more, and they would fight on a busy machine.
     training, validation = load_data()
     model = DigitNet()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)

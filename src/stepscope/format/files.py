@@ -7,7 +7,7 @@ import json
 import math
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +39,12 @@ def _draft(path: Path) -> Iterator[Path]:
             draft.unlink()
 
 
-def replace_file(path: Path, content: str | bytes, *, durable: bool = False) -> None:
+def replace_file(path: Path, content: str | bytes | Iterable[bytes], *, durable: bool = False) -> None:
     """Write `path` in one move. `durable` waits for the disk, for a file whose source is deleted next."""
     with _draft(path) as draft:
         with draft.open("wb") as file:
-            file.write(content.encode("utf-8", "replace") if isinstance(content, str) else content)
+            content = content.encode("utf-8", "replace") if isinstance(content, str) else content
+            file.writelines([content] if isinstance(content, bytes) else content)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())

@@ -27,11 +27,37 @@ def _bin_of_top_bits() -> NDArray[np.intp]:
 _BIN_OF_TOP_BITS = _bin_of_top_bits()
 
 
+_ROWS_AT_ONCE = 16  # Few enough that the work stays in the processor's cache.
+_FIRST, _LAST = 127 + LOWEST_EXPONENT, 127 + LOWEST_EXPONENT + BINS_PER_SIGN - 1  # As float32 exponents.
+
+
 def histograms(samples: list[NDArray[np.floating]]) -> NDArray[np.uint16]:
-    """Count the finite values of each sample, one row per sample. Binning all at once is much cheaper."""
-    values = np.concatenate(samples, dtype=np.float64)
+    """Count the finite values of each sample, one row per sample. Binning many at once is much cheaper."""
+    counts = np.empty((len(samples), BINS), np.uint16)
+    for start in range(0, len(samples), _ROWS_AT_ONCE):
+        some = samples[start : start + _ROWS_AT_ONCE]
+        values, rows = np.concatenate(some), counts[start : start + _ROWS_AT_ONCE]
+        lengths = [len(sample) for sample in some]
+        if values.dtype != np.float32 or not _count_exponents(values, lengths, rows):
+            _look_up_bins(values.astype(np.float64), lengths, rows)
+    return counts
+
+
+def _count_exponents(values: NDArray[np.floating], lengths: list[int], rows: NDArray[np.uint16]) -> bool:
+    """The quick way, which fails on subnormal values: they have the same exponent as zero."""
+    keys = np.repeat(np.arange(0, 512 * len(rows), 512), lengths)
+    keys += values.view(np.uint32) >> 23
+    found = np.bincount(keys, minlength=512 * len(rows)).reshape(-1, 2, 256)
+    rows[:, ZERO_BIN] = zeros = found[:, 0, 0] + found[:, 1, 0]
+    sides = found[:, :, _FIRST : _LAST + 1]
+    sides[:, :, 0] += found[:, :, 1:_FIRST].sum(axis=2)
+    sides[:, :, -1] += found[:, :, _LAST + 1 : 255].sum(axis=2)
+    rows[:, ZERO_BIN + 1 :], rows[:, :ZERO_BIN] = sides[:, 0], sides[:, 1, ::-1]
+    return bool(zeros.sum() == np.count_nonzero(values == 0))
+
+
+def _look_up_bins(values: NDArray[np.float64], lengths: list[int], rows: NDArray[np.uint16]) -> None:
     bins = _BIN_OF_TOP_BITS.take((values.view(np.int64) >> 52) & 0xFFF)
     np.putmask(bins, values == 0, ZERO_BIN)
-    bins += np.repeat(np.arange(len(samples)) * (BINS + 1), [len(sample) for sample in samples])
-    counts = np.bincount(bins, minlength=len(samples) * (BINS + 1)).reshape(len(samples), BINS + 1)
-    return counts[:, :BINS].astype(np.uint16)
+    bins += np.repeat(np.arange(len(rows)) * (BINS + 1), lengths)
+    rows[:] = np.bincount(bins, minlength=len(rows) * (BINS + 1)).reshape(-1, BINS + 1)[:, :BINS]

@@ -71,6 +71,7 @@ class RunFolder:
         self.workers = self.path / "workers"
         self.live = self.path / "live"
         self.tables = self.path / "tables"
+        self.tensors = self.path / "tensors"
         self.logs = self.path / "logs"
         self.findings = self.path / "findings.json"
         self.report = self.path / "report.html"
@@ -113,12 +114,12 @@ def create_run(out: str | os.PathLike[str] | None, manifest: Manifest) -> RunFol
     if folder.path.exists() and not folder.path.is_dir():
         raise StepscopeError(f"{folder} is a file. Choose a folder for the run.")
     if not folder.manifest.exists():
-        for path in (folder.workers, folder.live, folder.tables, folder.findings, folder.report):
+        for path in (folder.workers, folder.live, folder.tables, folder.tensors, folder.findings, folder.report):
             if path.exists():
                 raise StepscopeError(f"{folder} already holds {path.name!r}. Choose a new or empty folder.")
         if folder.prepare(manifest):
             return folder
-    raise StepscopeError(f"{folder} already holds a run. Choose another folder, or delete that one.")
+    raise StepscopeError(f"{folder} already holds a run. Choose another folder, or continue that run with --resume.")
 
 
 def _create_under_root(manifest: Manifest) -> RunFolder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -10,7 +11,7 @@ import time
 import traceback
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from stepscope.format.files import claim_file, replace_file, strict_json
 from stepscope.format.layout import RunFolder
@@ -63,6 +64,8 @@ class ProcessRecord:
     unobserved: dict[str, str] = field(default_factory=dict)
     disabled: dict[str, str] = field(default_factory=dict)
     background_cpu_seconds: float = 0.0
+    command: list[str] | None = None  # These two only in the launcher of a resume.
+    settings: dict[str, Any] | None = None
 
     @property
     def key(self) -> str:
@@ -103,3 +106,12 @@ class ProcessRecord:
             except PermissionError:
                 pass
         return time.time() - self.heartbeat < SILENT_SECONDS
+
+
+def read_processes(folder: RunFolder, name: str = "[!.]*") -> list[ProcessRecord]:
+    """The records of the run's processes, oldest first. An unreadable one is left out."""
+    records = []
+    for path in folder.workers.glob(f"{name}.*.json"):
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            records.append(ProcessRecord.load(path))
+    return sorted(records, key=lambda record: record.started)

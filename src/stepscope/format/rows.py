@@ -66,6 +66,8 @@ class StatRow(NamedTuple):
     histogram: list[int]
     units: int
     active_units: str | None
+    shard: int = 0
+    shards: int = 1
 
 
 class EventRow(NamedTuple):

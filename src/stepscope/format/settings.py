@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from stepscope.format.errors import StepscopeError, unknown_name
+from stepscope.format.saving import Selection, parse_selections
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,9 @@ class Settings:
 
     budget_percent: float = 1.0
     stats_every: int = 0
+    save: list[Any] = field(default_factory=list)
+    save_every: int = 100
+    disk_budget_gb: float = 2.0
     system_interval: float = 0.5
     nan_replay: bool = True
     ignore: list[str] = field(default_factory=list)
@@ -23,11 +27,17 @@ class Settings:
     def __post_init__(self) -> None:
         self._need("budget_percent", _within(self.budget_percent, 0.01, 100), "a number from 0.01 to 100")
         self._need("stats_every", _is_count(self.stats_every), "a whole number of steps, or 0 for automatic")
+        self._need("save_every", _is_count(self.save_every) and self.save_every > 0, "a whole number of steps, from 1")
+        self._need("disk_budget_gb", _within(self.disk_budget_gb, 1e-6, 1e9), "a number of gigabytes above 0")
+        self.selections()
         self._need("system_interval", _within(self.system_interval, 0.1, 60), "from 0.1 to 60 (seconds)")
         self._need("nan_replay", isinstance(self.nan_replay, bool), "true or false")
         self._need("ignore", _is_texts(self.ignore), 'a list of rule names, such as ["overfit"]')
         tables = isinstance(self.rules, dict) and all(isinstance(t, dict) for t in self.rules.values())
         self._need("rules", tables, "one table of parameters per rule, such as [rules.overfit]")
+
+    def selections(self) -> list[Selection]:
+        return parse_selections(self.save, self.save_every)
 
     def _need(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:

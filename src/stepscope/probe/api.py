@@ -12,9 +12,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import SupportsFloat
 
+from stepscope.format.attempts import begin_attempt
 from stepscope.format.errors import reason
-from stepscope.format.layout import Manifest, RunFolder, create_run
-from stepscope.format.processes import ProcessRecord
+from stepscope.format.layout import Manifest, RunFolder
 from stepscope.format.settings_file import load_settings
 from stepscope.probe import session
 from stepscope.probe.companion import Companion
@@ -48,16 +48,14 @@ class Scope:
 class _OwnRun:
     """A run that this process launched itself, with a monitor beside it."""
 
-    def __init__(self, out: str | os.PathLike[str] | None) -> None:
+    def __init__(self, out: str | os.PathLike[str] | None, resume: bool) -> None:
         script = os.path.basename(sys.argv[0]) if sys.argv else ""
         name = "notebook" if "ipykernel" in script else script if script.endswith(".py") else "python"
         manifest = Manifest.new(name, [sys.executable, *sys.argv], load_settings())
-        self.folder = create_run(out, manifest)
-        self._record = ProcessRecord("launcher", "launcher")
-        self._record.claim(self.folder)
-        self._companion = Companion(self.folder, manifest, 0, os.getpid())
+        self.folder, manifest, self._record = begin_attempt(out, manifest, resume)
+        self._companion = Companion(self.folder, manifest, self._record.attempt, os.getpid())
         self._earlier_error = getattr(sys, "last_value", None)
-        self._session = session.Session(self.folder, manifest, 0)
+        self._session = session.Session(self.folder, manifest, self._record.attempt)
         self._session.begin()
         atexit.register(self._end_at_exit)
 
@@ -85,14 +83,15 @@ class _OwnRun:
         self._companion.finish()
 
 
-def watch(*objects: object, out: str | os.PathLike[str] | None = None) -> Scope:
+def watch(*objects: object, out: str | os.PathLike[str] | None = None, resume: bool = False) -> Scope:
     """Record this process's training, as `stepscope run` would.
 
     Models and optimizers are found as they run, so passing them is optional. It gives their layers their
     proper names where the model is only ever called inside a compiled function.
 
     `out` is the run's folder; by default a new one under `./stepscope-runs`. If it holds a run already, this
-    raises `StepscopeError`. Under `stepscope run`, `watch` joins that run and `out` is not used. Called
+    raises `StepscopeError`, unless `resume` adds to that run.
+    Under `stepscope run`, `watch` joins that run and `out` is not used. Called
     again, it joins the run that is open, unless `out` names another folder: then it ends that run first.
     """
     global _own
@@ -102,7 +101,7 @@ def watch(*objects: object, out: str | os.PathLike[str] | None = None) -> Scope:
         _own.end(None)
     if session.join_launched_run() is None and not _is_repeating_the_script():
         try:
-            _own = _OwnRun(out)
+            _own = _OwnRun(out, resume)
         except OSError as error:
             say(f"cannot create the run's folder ({reason(error)}), so nothing is recorded. Training goes on.")
     if session.current is None:

@@ -34,7 +34,7 @@ class Faults:
         if feature in self.disabled:
             return
         self.disabled[feature] = reason(error)
-        self.warn(feature, f"stopped recording {feature} ({reason(error)}). Training goes on.", error)
+        self.warn(feature, f"switched off {feature} ({reason(error)}). Training goes on.", error)
 
     def warn(self, topic: str, message: str, error: BaseException | None = None) -> None:
         """Print a warning once per run: of many workers, the one that creates its log file speaks."""
@@ -55,11 +55,10 @@ class Faults:
         say(message)
 
 
-def contained(feature: str, guard: Callable[[], Any] | None = None) -> Callable[[_Method], _Method]:
+def contained(feature: str) -> Callable[[_Method], _Method]:
     """Make a method return None rather than raise, and do nothing once `feature` has failed.
 
-    The method's object must have a `faults` attribute. `guard` makes a context for the call.
-    KeyboardInterrupt is the user's, and passes.
+    The method's object must have a `faults` attribute. KeyboardInterrupt is the user's, and passes.
     """
 
     def decorate(method: _Method) -> _Method:
@@ -68,10 +67,7 @@ def contained(feature: str, guard: Callable[[], Any] | None = None) -> Callable[
             if feature in self.faults.disabled:
                 return None
             try:
-                if guard is None:
-                    return method(self, *args)
-                with guard():
-                    return method(self, *args)
+                return method(self, *args)
             except Exception as error:
                 self.faults.disable(feature, error)
                 return None

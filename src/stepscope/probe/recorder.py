@@ -16,6 +16,7 @@ from stepscope.format.layout import Manifest, RunFolder
 from stepscope.format.processes import ProcessRecord
 from stepscope.format.rows import EventRow, ScalarRow
 from stepscope.probe.faults import Faults
+from stepscope.probe.vault import Vault
 from stepscope.probe.writer import Writer
 
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
@@ -27,6 +28,7 @@ def flush_all() -> None:
     """Put on disk what this process has recorded, for a program that reads its own run."""
     for recorder in list(_open):
         if recorder.record.pid == os.getpid():
+            recorder.vault.flush()
             recorder.writer.flush()
 
 
@@ -40,6 +42,7 @@ class Recorder:
         self.faults = Faults(folder)
         self.record = ProcessRecord("worker", "main", attempt, about={"python": platform.python_version()})
         self.writer = Writer(folder, manifest, self.record, self.faults)
+        self.vault = Vault(self)
         self.started = False
         self.on_start: Callable[[], None] = lambda: None
 
@@ -76,6 +79,7 @@ class Recorder:
             _open.discard(self)
             if error is not None:
                 self.record.note_exception(error)
+            self.vault.close()
             self.writer.close()
 
     def scalar(self, mode: str, step: int, name: str, value: float) -> None:
@@ -88,9 +92,9 @@ class Recorder:
         if topic not in self.record.observed:
             self.record.observed = [*self.record.observed, topic]
 
-    def missed(self, topic: str, why: str) -> None:
+    def missed(self, topic: str, why: str, *, update: bool = False) -> None:
         """Declare something that happens in this run but that we cannot see."""
-        if topic not in self.record.unobserved:
+        if update or topic not in self.record.unobserved:
             # A new dict, because the writer's thread may be reading the old one.
             self.record.unobserved = {**self.record.unobserved, topic: why}
 

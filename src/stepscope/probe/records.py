@@ -3,45 +3,80 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from stepscope.format.rows import PHASES
 from stepscope.probe.summaries import Summary
 from stepscope.probe.values import Number
 
+if TYPE_CHECKING:
+    from stepscope.probe.wishes import Wish
+
 DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER, OURS = range(len(PHASES))
 
 
-class Loss(NamedTuple):
-    site: str | None
-    value: Number
-    divided: bool = False  # Already divided by the number of micro-batches, so the parts add up.
+class Loss:
+    __slots__ = ("divided", "site", "value")
+
+    def __init__(self, site: str | None, value: Number, divided: bool) -> None:
+        self.site = site
+        self.value = value
+        self.divided = divided  # Already divided by the number of micro-batches, so the parts add up.
+
+
+class Stretch:
+    """Part of one phase. The device's own time for it is filled in when the device gets there."""
+
+    __slots__ = ("device_seconds", "host_seconds", "phase")
+
+    def __init__(self, phase: int, host_seconds: float) -> None:
+        self.phase = phase
+        self.device_seconds = self.host_seconds = host_seconds
 
 
 class Span:
-    """A stretch of the loop. Its class attributes are the defaults, which keeps making one cheap."""
+    """A piece of the loop. Its class attributes are the defaults, which keeps making one cheap."""
 
     model: str | None = None
+    mode = "train"
+    index = train_step = 0
     end = 0.0
+    memory: float | None = None
+    hidden = 0.0  # Seconds of ours that passed inside the script's phases.
+    stretches: tuple[Stretch, ...] = ()
 
     def __init__(self) -> None:
-        self.seconds = [0.0] * len(PHASES)
+        self.seconds = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0]
         self.summaries: list[Summary] = []
         self.losses: list[Loss] = []  # One for each backward pass.
         self.facts: list[Callable[[int], None]] = []  # Called with the step number once the values are in.
 
     def absorb(self, other: Span) -> None:
-        self.seconds = [mine + theirs for mine, theirs in zip(self.seconds, other.seconds)]
+        """Take over another span, which is of no use afterwards."""
+        mine = self.seconds
+        self.seconds = [a + b for a, b in zip(mine, other.seconds)] if mine[OURS] else other.seconds
         self.summaries += other.summaries
         self.losses += other.losses
         self.facts += other.facts
+        self.hidden += other.hidden
         self.model = other.model or self.model
+        if other.stretches:
+            self.stretches += other.stretches
+
+    def take_device_times(self) -> None:
+        """An accelerator runs behind the host, whose clock charges the work to whatever waits for it."""
+        seconds = self.seconds
+        for stretch in self.stretches:
+            seconds[stretch.phase] += stretch.device_seconds - stretch.host_seconds
+        # What we did while the device was busy anyway cost nothing.
+        overlap = sum(part for part in seconds[:OURS] if part < 0)
+        self.seconds = [max(part, 0.0) for part in (*seconds[:OURS], seconds[OURS] + overlap)]
 
 
 class Batch(Span):
     """The forward passes on one batch. Whether it was training shows only when a backward pass follows."""
 
-    models: tuple[tuple[str, str], ...] = ()
+    models: tuple[object, ...] = ()  # What was called: a model, or one of its parts.
     grad = False  # Some forward pass built a graph.
     training = False  # The train flag of the model that built it, or of the last one that ran.
     backward = False
@@ -49,6 +84,7 @@ class Batch(Span):
     loss_site: str | None = None
     source: str | None = None
     dataset_size: int | None = None
+    wish: Wish | None = None
     marks: tuple[Callable[[], object], ...] = ()  # Weak references that die with the graph.
 
     def graph_is_alive(self) -> bool:
@@ -65,8 +101,7 @@ class Step(Span):
     skipped: Number = 0.0
     non_finite = False
     own_losses = 0  # How many of the losses are this step's, and not another optimizer's. 0 is all.
+    norms: tuple[tuple[Number, Number | None], ...] = ()  # Of some gradients, with their loss scale.
     norm_is_whole = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.norms: list[tuple[Number, Number | None]] = []  # Of some gradients, with their loss scale.
+    sampled = False
+    wish: Wish | None = None

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from stepscope.format.layout import Manifest, RunFolder
 from stepscope.probe.faults import contained
 from stepscope.probe.imports import ImportWatch
+from stepscope.probe.loggers import Loggers
 from stepscope.probe.recorder import Recorder
 from stepscope.probe.startup import ATTEMPT_VARIABLE, MANIFEST_VARIABLE, RUN_VARIABLE, is_disabled
 
@@ -34,17 +35,19 @@ class Session:
         self._use(Recorder(folder, manifest, attempt))
         self._torch: Patches | None = None
         self._watch: ImportWatch | None = None
+        self._loggers = Loggers(self)
         self._logged = 0
 
     def _use(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.faults = recorder.faults
-        recorder.on_start = self._flush_when_a_child_ends
+        recorder.on_start = self._on_start
 
     def begin(self) -> None:
         global current
         current = self
         self._watch = ImportWatch("torch", self._attach_torch)
+        self._loggers.install()
         atexit.register(self.end_at_exit)
 
     @contained("PyTorch")
@@ -71,7 +74,7 @@ class Session:
                 what = type(value).__name__
                 self.faults.warn("log", f"log() takes single numbers, so {name!r} (a {what}) is left out.")
                 continue
-            self.recorder.start()
+            self.recorder.start(None if self._torch is None else self._torch.tracker.rank())
             step = self._logged if self._torch is None else self._torch.tracker.step_for_log(self._logged)
             self.recorder.scalar("train", step, name, plain)
         self._logged += 1
@@ -92,6 +95,7 @@ class Session:
             self._watch.cancel()
         patches, self._torch = self._torch, None
         try:
+            self._loggers.remove()
             if patches is not None:
                 patches.remove()
                 patches.tracker.finish()
@@ -101,7 +105,8 @@ class Session:
         except Exception as fault:
             self.faults.disable("the end of the run", fault)
 
-    def _flush_when_a_child_ends(self) -> None:
+    def _on_start(self) -> None:
+        self._loggers.catch_up()
         # A forked child of multiprocessing leaves through os._exit, which runs only that module's finalizers.
         finalizers = sys.modules.get("multiprocessing.util")
         if finalizers is not None and sys.modules["multiprocessing"].parent_process() is not None:

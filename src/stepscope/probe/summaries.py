@@ -10,6 +10,7 @@ import numpy as np
 
 from stepscope.format import histogram
 from stepscope.format.rows import StatRow
+from stepscope.format.tensor_file import Block
 from stepscope.probe.values import Array, Later, Number, array, number
 
 SAMPLE_SIZE = 1024
@@ -42,12 +43,25 @@ class Totals(NamedTuple):
         return math.isfinite(self.squares) and (self.unit != 1.0 or peak == 0 or peak > 1e-15)
 
 
-class Summary:
-    """What an adapter read from one tensor."""
+class Shard(NamedTuple):
+    """Which part of a tensor a worker holds. `axis` is None unless the parts join along one, in order."""
 
-    __slots__ = (
-        "active", "call", "divisor", "dtype", "elements", "kind", "label", "read", "sample", "shape", "totals",
-    )  # fmt: skip
+    index: int = 0  # type: ignore[assignment]
+    count: int = 1  # type: ignore[assignment]
+    axis: int | None = None
+
+
+class Summary:
+    """What an adapter read from one tensor. Its class attributes are the defaults, which keeps making one cheap."""
+
+    call = 0
+    read = 0  # How many values the totals are of, where those are a part that stands for the whole.
+    totals: list[Totals | Later] | None = None  # None for a tensor that was only copied.
+    sample: Sequence[Array] = ()
+    active: Array | None = None  # For a ReLU, each unit's largest output.
+    divisor: Number | None = None  # The loss scale, for a gradient that was still scaled.
+    shard = Shard()
+    whole: tuple[Block, ...] = ()
 
     def __init__(self, kind: str, label: Label, dtype: str, shape: Sequence[int], elements: int) -> None:
         self.kind = kind
@@ -55,19 +69,21 @@ class Summary:
         self.dtype = dtype
         self.shape = shape
         self.elements = elements
-        self.read = elements  # Fewer where the totals are of a part that stands for the whole.
-        self.call = 0
-        self.totals: list[Totals | Later] = []
-        self.sample: list[Array] = []
-        self.active: Array | None = None  # For a ReLU, each unit's largest output.
-        self.divisor: Number | None = None  # The loss scale, for a gradient that was still scaled.
 
     def twin(self, kind: str) -> Summary:
         """An empty summary of another tensor with this one's name and shape."""
-        return Summary(kind, self.label, self.dtype, self.shape, self.elements)
+        twin = Summary(kind, self.label, self.dtype, self.shape, self.elements)
+        twin.shard = self.shard
+        return twin
+
+    def give_whole(self) -> Summary:
+        """Move the copy to a summary of its own, so that it is freed as soon as it is written."""
+        twin = self.twin(self.kind)
+        twin.call, twin.divisor, twin.whole, self.whole = self.call, self.divisor, self.whole, ()
+        return twin
 
     def arrived_totals(self) -> list[Totals]:
-        return [Totals(*part.value.tolist()) if isinstance(part, Later) else part for part in self.totals]
+        return [Totals(*part.value.tolist()) if isinstance(part, Later) else part for part in self.totals or ()]
 
 
 def stat_rows(mode: str, step: int, summaries: Sequence[Summary]) -> Iterator[StatRow]:
@@ -76,32 +92,24 @@ def stat_rows(mode: str, step: int, summaries: Sequence[Summary]) -> Iterator[St
         counts = histogram.histograms(samples)
         finite = counts.sum(axis=1).tolist()
         zeros = counts[:, histogram.ZERO_BIN].tolist()
-        for index, summary in enumerate(summaries):
-            label = summary.label
+        for summary, sample, counted, seen, zero in zip(summaries, samples, counts, finite, zeros):
+            model, name, position, layer_type = summary.label
             active = None if summary.active is None else array(summary.active) != 0
-            yield StatRow(
-                mode,
-                step,
-                label.model,
-                summary.kind,
-                label.name,
-                summary.call,
-                label.position,
-                label.layer_type,
-                summary.dtype,
-                list(summary.shape),
-                summary.elements,
-                *_combine(summary, samples[index]),
-                zeros[index] / finite[index] if finite[index] else None,
-                counts[index],
+            row = (
+                mode, step, model, summary.kind, name, summary.call, position, layer_type,
+                summary.dtype, list(summary.shape), summary.elements, *_combine(summary, sample),
+                zero / seen if seen else None,
+                counted,
                 0 if active is None else len(active),
                 None if active is None else np.packbits(active).tobytes().hex(),
-            )
+                *summary.shard[:2],
+            )  # fmt: skip
+            yield tuple.__new__(StatRow, row)
 
 
 def _sample(summary: Summary) -> np.ndarray:
     parts = summary.sample
-    sample = array(parts[0]) if len(parts) == 1 else np.concatenate([np.empty(0), *map(array, parts)])
+    sample = array(parts[0]) if len(parts) == 1 else np.concatenate([np.empty(0, np.float32), *map(array, parts)])
     return sample if summary.divisor is None else sample.astype(np.float64) / number(summary.divisor)
 
 
@@ -109,7 +117,11 @@ def _combine(
     summary: Summary, sample: np.ndarray
 ) -> tuple[bool, float | None, float | None, float | None, float | None, int, int, int]:
     """The columns from `exact` to `neg_inf`."""
-    parts, read = summary.arrived_totals(), summary.read
+    parts, read = summary.arrived_totals(), summary.read or summary.elements
+    if len(parts) == 1 and read == summary.elements and summary.divisor is None:
+        low, high, total, squares, unit, nan, pos_inf, neg_inf = parts[0]
+        if unit == 1.0 and 1e-20 < squares < math.inf and not (nan or pos_inf or neg_inf):  # Nearly always.
+            return True, math.sqrt(squares), total / read, low, high, 0, 0, 0
     divisor = 1.0 if summary.divisor is None else number(summary.divisor)
     sound = all(part.is_sound() for part in parts)
     if not sound:  # Only an accelerator delivers these: the tensor is gone, and the sample is all we have.

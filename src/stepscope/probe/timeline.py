@@ -11,6 +11,7 @@ from time import perf_counter
 
 from stepscope.probe.publisher import Publisher
 from stepscope.probe.records import OTHER, OURS, Batch, Step
+from stepscope.probe.stopwatch import Stopwatch
 
 HELD_BATCHES = 4096
 
@@ -21,11 +22,12 @@ class Timeline:
         self.step = Step()
         self.phase = OTHER
         self.trains_in_train_mode = True  # The train flag under which the weights were last updated.
+        self.stopwatch: Stopwatch | None = None  # Set while an accelerator times the phases.
         self._publisher = publisher
         self._since = perf_counter()
         self._held: collections.deque[Batch] = collections.deque()
         self._evaluating = False
-        self._leader: int | None = None
+        self.leader: int | None = None
         self._aside: Step | None = None
         self._known_updaters: set[int] = set()
         self._aside_is_new = False
@@ -35,11 +37,15 @@ class Timeline:
         now = perf_counter()
         self.batch.seconds[self.phase] += now - self._since
         self._since = now
+        if self.stopwatch is not None:
+            self.stopwatch.cut(self.batch, self.phase, now)
 
     def resume(self, phase: int) -> None:
         now = perf_counter()
         self.batch.seconds[OURS] += now - self._since
         self._since, self.phase = now, phase
+        if self.stopwatch is not None and self.stopwatch.fine:
+            self.stopwatch.cut(self.batch, OURS, now)
 
     def forget_time(self) -> None:
         """Start the clock anew: the script's set-up is part of no step."""
@@ -50,9 +56,9 @@ class Timeline:
         if self.batch.models or self.batch.backward:
             self.end_batch()
 
-    def before_forward(self, model: str, part: str, grad: bool, training: bool) -> None:
-        """`part` is the path of the module that was called, where a script calls a model piece by piece."""
-        batch, called = self.batch, (model, part)
+    def before_forward(self, model: str, called: object, grad: bool, training: bool) -> None:
+        """`called` stands for the part of the model that runs, since a script may call a model piece by piece."""
+        batch = self.batch
         if batch.models and grad and not batch.grad:
             # A teacher or target pass belongs to the training batch that follows; a validation pass does not.
             switched = called in batch.models and training != batch.training
@@ -74,9 +80,9 @@ class Timeline:
         batch = self.batch
         return bool(batch.models) and self.trains_in_train_mode and not batch.training
 
-    def end_batch(self, updated: bool = False) -> None:
+    def end_batch(self) -> None:
         batch = self.batch
-        if updated or (batch.backward and not self.is_doubtful()):
+        if batch.backward and not self.is_doubtful():
             self._join_step()
         elif batch.grad:
             batch.end = self._since
@@ -118,34 +124,31 @@ class Timeline:
         Another optimizer's update is set aside. It joins the leader's next step, as a GAN's generator does,
         unless it comes round again first: then the lead has passed to it.
         """
-        self.end_batch(updated=True)
+        self._join_step()
         step, aside = self.step, self._aside
-        self.step, self._aside = Step(), None
+        self.batch, self.step, self._aside = Batch(), Step(), None
         step.end = self._since
-        if aside is not None and self._leader not in step.updaters:
+        if aside is not None and self.leader not in step.updaters:
             if set(aside.updaters) & set(step.updaters):
                 self._publisher.step(aside)
-                self._leader = step.updaters[0]
+                self.leader = step.updaters[0]
             else:
                 step.updaters += aside.updaters
                 _merge(step, aside)
             aside = None
         is_new = step.updaters[0] not in self._known_updaters
-        if self._leader is None or (leader_is_gone and is_new) or takes_lead:
-            self._leader = step.updaters[0]
-        if self._leader in step.updaters:
+        if self.leader is None or (leader_is_gone and is_new) or takes_lead:
+            self.leader = step.updaters[0]
+        if self.leader in step.updaters:
             if aside is not None:
                 _merge(step, aside)
             self._publisher.step(step)
         else:
             self._aside, self._aside_is_new = step, is_new
-        if len(self._known_updaters) > HELD_BATCHES:
-            self._known_updaters.clear()
-        self._known_updaters.update(step.updaters)
-
-    @property
-    def leader(self) -> int | None:
-        return self._leader
+        if is_new or len(step.updaters) > 1:
+            if len(self._known_updaters) > HELD_BATCHES:
+                self._known_updaters.clear()
+            self._known_updaters.update(step.updaters)
 
     @property
     def has_aside(self) -> bool:

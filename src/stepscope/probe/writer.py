@@ -8,14 +8,14 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from stepscope.format import journal
 from stepscope.format.errors import StepscopeError, reason
 from stepscope.format.layout import Manifest, RunFolder
 from stepscope.format.processes import HEARTBEAT_SECONDS, ProcessRecord
 from stepscope.format.rows import Row
-from stepscope.probe.faults import Faults, contained
+from stepscope.probe.faults import Faults, contained, say
 
 FLUSH_SECONDS = 0.25
 CLOSE_SECONDS = 3.0
@@ -30,9 +30,10 @@ class Writer:
         self.faults = faults
         self.record = record
         self.cpu_seconds = 0.0
+        self.other_cpu_seconds = 0.0  # Of the process's other background threads.
         self._folder = folder
         self._manifest = manifest
-        self._queue: collections.deque[tuple[str, Row | Callable[[], Iterable[Row]], int]] = collections.deque()
+        self._queue: collections.deque[tuple[Any, Any, int]] = collections.deque()
         self._offered = self._taken = self._dropped = 0
         self._file: BinaryIO | None = None
         self._segments = 0
@@ -52,6 +53,14 @@ class Writer:
             self._offered += count
             self._queue.append((table, rows, count))
 
+    def defer(self, make: Callable[[Any, dict[str, list[Row]]], object], source: object, count: int) -> None:
+        """Have `make(source, tables)` add about `count` rows to any tables, on the writer's thread."""
+        if self._offered - self._taken > QUEUE_ROWS:
+            self._dropped += count
+        else:
+            self._offered += count
+            self._queue.append((make, source, count))
+
     def flush(self) -> None:
         """Write what is queued now. Gives up if the writer is stuck."""
         if self._lock.acquire(timeout=CLOSE_SECONDS):
@@ -65,6 +74,8 @@ class Writer:
         self._thread.join(CLOSE_SECONDS)
         if self._thread.is_alive():
             self.faults.disabled.setdefault("the run", "the disk did not answer")
+            if self.record.role == "worker":  # Not through `warn`, which writes to that disk.
+                say(f"the disk under {self._folder} does not answer, so the end of the run is missing.")
 
     def _work(self) -> None:
         closing = False
@@ -96,14 +107,16 @@ class Writer:
                 self._save_record(closing)
 
     def _drain(self) -> dict[str, list[Row]]:
-        tables: dict[str, list[Row]] = {}
+        tables: dict[str, list[Row]] = collections.defaultdict(list)
         for _ in range(len(self._queue)):
             table, rows, count = self._queue.popleft()
             self._taken += count
-            if isinstance(rows, tuple):
-                tables.setdefault(table, []).append(rows)
+            if callable(table):
+                table(rows, tables)
+            elif isinstance(rows, tuple):
+                tables[table].append(rows)
             elif made := self._make(rows):
-                tables.setdefault(table, []).extend(made)
+                tables[table] += made
         return tables
 
     @contained("statistics")
@@ -147,9 +160,10 @@ class Writer:
     def _save_record(self, closing: bool) -> None:
         record = self.record
         record.disabled = dict(self.faults.disabled)
-        record.background_cpu_seconds = max(record.background_cpu_seconds, self.cpu_seconds)
+        record.background_cpu_seconds = max(record.background_cpu_seconds, self.cpu_seconds + self.other_cpu_seconds)
         if self._dropped:
-            record.unobserved["some rows"] = f"{self._dropped:,} were dropped: the disk was full or too slow"
+            why = f"{self._dropped:,} were dropped: the disk was full or too slow"
+            record.unobserved = {**record.unobserved, "some rows": why}
         if closing:
             record.ended = time.time()
         notes = (len(record.observed), list(record.unobserved), len(record.disabled), closing)

@@ -11,12 +11,13 @@ import pandas as pd
 import pyarrow as pa
 
 from stepscope.format import journal
+from stepscope.format.attempts import latest_manifest
 from stepscope.format.layout import Manifest, RunFolder
-from stepscope.format.processes import ProcessRecord
+from stepscope.format.processes import ProcessRecord, read_processes
 from stepscope.format.rows import TABLES
 from stepscope.store.schemas import SCHEMAS, conform, from_frames
 from stepscope.store.segments import list_segments
-from stepscope.store.status import Status, derive_status, read_processes
+from stepscope.store.status import Status, derive_status
 from stepscope.store.tables import Tables, to_frame
 
 
@@ -25,7 +26,7 @@ class Store:
 
     def __init__(self, path: str | os.PathLike[str], manifest: Manifest | None = None) -> None:
         self.folder = RunFolder(path)
-        self.manifest = manifest or self.folder.read_manifest()
+        self.manifest = manifest or latest_manifest(self.folder)
         self.damage: dict[str, None] = {}  # What reading has met so far, in order. A torn end is not damage.
 
     def processes(self) -> list[ProcessRecord]:

@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 from stepscope.format import journal
 from stepscope.format.files import replace_file
 from stepscope.format.layout import RunFolder
+from stepscope.format.processes import read_processes
 from stepscope.format.rows import TABLES
 from stepscope.store.schemas import from_frames
 from stepscope.store.segments import Segment, list_segments
-from stepscope.store.status import read_processes
 
 
 def seal(folder: RunFolder) -> None:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from dataclasses import dataclass
 from typing import Literal
 
-from stepscope.format.layout import RunFolder
 from stepscope.format.processes import ProcessRecord
 
 State = Literal["running", "finished", "failed", "interrupted", "dead"]
@@ -21,15 +19,6 @@ class Status:
     detail: str
     seconds: float
     exception: dict[str, str] | None = None
-
-
-def read_processes(folder: RunFolder) -> list[ProcessRecord]:
-    """The records of the run's processes, oldest first. An unreadable one is left out."""
-    records = []
-    for path in folder.workers.glob("[!.]*.json"):
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            records.append(ProcessRecord.load(path))
-    return sorted(records, key=lambda record: record.started)
 
 
 def derive_status(processes: list[ProcessRecord]) -> Status:

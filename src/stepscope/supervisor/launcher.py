@@ -16,8 +16,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from stepscope.format.attempts import begin_attempt
 from stepscope.format.errors import StepscopeError, reason
-from stepscope.format.layout import DEFAULT_ROOT, Manifest, RunFolder, create_run
+from stepscope.format.layout import DEFAULT_ROOT, Manifest, RunFolder
 from stepscope.format.processes import HEARTBEAT_SECONDS, ProcessRecord
 from stepscope.format.settings import Settings
 from stepscope.probe import startup
@@ -29,16 +30,14 @@ _BOOT_FOLDER = Path(startup.__file__).with_name("boot")
 _PR_SET_PDEATHSIG = 1
 
 
-def launch(command: Command, settings: Settings, out: str | None) -> NoReturn:
+def launch(command: Command, settings: Settings, out: str | None, *, resume: bool = False) -> NoReturn:
     """Run a command to its end, and exit as it did."""
     if startup.is_disabled():
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(command.arguments[0], command.arguments)
     manifest = Manifest.new(command.name, command.arguments, settings)
-    record = ProcessRecord("launcher", "launcher")
     try:
-        folder = create_run(out, manifest)
-        record.claim(folder)
+        folder, manifest, record = begin_attempt(out, manifest, resume)
     except OSError as error:
         raise StepscopeError(
             f"cannot create the run in {out or DEFAULT_ROOT}: {reason(error)}. Choose another folder with --out."

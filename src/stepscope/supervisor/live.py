@@ -12,7 +12,6 @@ from stepscope.format.layout import Manifest, RunFolder
 from stepscope.probe.faults import Faults, contained
 from stepscope.rules.causes import identity
 from stepscope.rules.engine import Diagnosis, Engine
-from stepscope.rules.registry import configured_rules
 from stepscope.store.reader import Store
 from stepscope.store.seal import seal
 from stepscope.views import terminal
@@ -29,7 +28,7 @@ class Live:
         self._folder = folder
         self._store = Store(folder.path, manifest)
         self._follower = self._store.follow()
-        self._engine = Engine(configured_rules(manifest.settings))
+        self._engine = Engine.for_recorded(manifest.settings)
         self._announced: set[object] = set()
         self._sealed = time.monotonic()
 

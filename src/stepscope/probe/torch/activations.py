@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import itertools
-import threading
+import math
 import weakref
+from threading import get_ident
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.loss import _Loss
 
-from stepscope.probe.faults import contained
 from stepscope.probe.records import FORWARD
 from stepscope.probe.summaries import Label, Summary
 from stepscope.probe.torch.context import Context
+from stepscope.probe.torch.doors import door
 from stepscope.probe.torch.loss_inputs import LossCall
 from stepscope.probe.torch.losses import Losses
 from stepscope.probe.torch.models import Layer, join
 from stepscope.probe.torch.tensors import Unseen, find_tensors, readable
+from stepscope.probe.torch.transforms import is_eager
+from stepscope.probe.wishes import Wish
 
 CALLS_PER_LAYER = 8
 TENSORS_PER_CALL = 4
@@ -30,40 +35,52 @@ _CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.G
 
 
 class Activations:
-    """One sampled forward pass. `DataParallel` calls it from several threads at once."""
+    """One forward pass that is sampled or saved. `DataParallel` calls it from several threads at once."""
 
-    def __init__(self, context: Context, losses: Losses, top: Layer, module: nn.Module) -> None:
+    def __init__(
+        self, context: Context, losses: Losses, top: Layer, module: nn.Module, sampled: bool, wish: Wish | None
+    ) -> None:
         self.faults = context.faults
         self.layers_seen = 0
         self._context = context
         self._losses = losses
         self._top = top
         self._module = module
-        self._thread = threading.get_ident()
+        self._sampled = sampled
+        self._wish = wish
+        self._thread = get_ident()
         self._open: list[Layer] = [top]
         self._calls: dict[str, itertools.count[int]] = {}
         self._last: tuple[weakref.ref[Tensor], int] | None = None
-        self._last_path = top.path
+        self._last_path = self._gap_after = top.path
         self._channels_first = False
         self._refreshed = False
         self._replicated: dict[int, Layer | None] | None = None
+        # Watching the functions between layers is dear. Ever more rarely all are watched, and else the eventful.
+        passes = top.model.sampled_passes = top.model.sampled_passes + 1
+        self._exploring = not passes & (passes - 1)
 
-    @contained("activations")
+    @door("activations")
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         model = self._top.model
-        inputs = find_tensors(args) + find_tensors(kwargs)
-        with Unseen():
-            for position, (path, tensor) in enumerate(inputs[:TENSORS_PER_CALL]):
-                name = join(self._top.path, "input" + path)
-                self._add("input", Label(model.name, name, position, model.type), tensor)
+        for position, (path, tensor) in enumerate((find_tensors(args) + find_tensors(kwargs))[:TENSORS_PER_CALL]):
+            self._add("input", Label(model.name, join(self._top.path, "input" + path), position, model.type), tensor)
 
-    @contained("activations")
-    def enter(self, module: nn.Module) -> Layer | None:
-        layer = self._context.models.layers.get(module) or self._name(module)
+    @door("activations")
+    def enter_module(self, module: nn.Module, args: object, kwargs: object) -> Layer | None:
+        if self._context.gap.is_open:
+            self._context.gap.close()
+        if isinstance(module, _Loss):  # What matters is the function that it calls.
+            if get_ident() == self._thread and not self._context.compiled:
+                self._context.gap.open(self._between_layers)
+            return None
+        layer = self._context.models.layers.get(module) or (self._name(module) if is_eager() else None)
         if layer is None or "parametrizations" in layer.path:  # Those compute weights, not activations.
             return None
-        layer.model.call_order.setdefault(layer.path, len(layer.model.call_order))
-        if threading.get_ident() == self._thread:
+        order = layer.model.call_order
+        if layer.path not in order:
+            order[layer.path] = len(order)
+        if get_ident() == self._thread:
             self._open.append(layer)
         return layer
 
@@ -73,6 +90,8 @@ class Activations:
             if self._replicated is None:
                 self._replicated = {id(m._forward_hooks): models.layers.get(m) for m in self._module.modules()}
             return self._replicated.get(id(module._forward_hooks))
+        if isinstance(module, torch.fx.GraphModule) and self._context.compiled:
+            return None
         if next(module.parameters(), None) is None:  # Such as `nn.ReLU()(x)`, made on the spot.
             return Layer(parent.model, join(parent.path, f"<{type(module).__name__}>"), type(module).__name__)
         if not self._refreshed:
@@ -82,20 +101,32 @@ class Activations:
             models.adopt_stray(parent.model, module, parent.path)
         return models.layers.get(module)
 
-    @contained("activations")
-    def leave(self, layer: Layer, module: nn.Module, output: object) -> None:
+    @door("activations")
+    def leave_module(self, layer: Layer, module: nn.Module, output: object) -> None:
         context = self._context
-        on_our_thread = threading.get_ident() == self._thread
-        if on_our_thread and len(self._open) > 1:
+        if layer.path != self._top.path:
+            self.layers_seen += 1
+        if get_ident() != self._thread:
+            self._record_layer(layer, module, output)
+            return
+        if context.gap.is_open:
+            context.gap.close()
+        context.timeline.pause()
+        if len(self._open) > 1:
             self._open.pop()
-        self.layers_seen += layer.path != self._top.path
-        self.record(layer, module, output)
+        self._record_layer(layer, module, output)
         # A Sequential calls nothing but modules.
-        if on_our_thread and not context.compiled and self._open[-1].type != "Sequential":
+        watched = self._exploring or layer.path in self._top.model.eventful
+        if watched and not context.compiled and self._open[-1].type != "Sequential":
+            self._gap_after = layer.path
             context.gap.open(self._between_layers)
+        context.timeline.resume(FORWARD)
 
-    @contained("activations")
+    @door("activations")
     def record(self, layer: Layer, module: nn.Module, output: object) -> None:
+        self._record_layer(layer, module, output)
+
+    def _record_layer(self, layer: Layer, module: nn.Module, output: object) -> None:
         if isinstance(module, _ADDS_NOTHING):
             return
         if len(module._parameters):
@@ -104,47 +135,55 @@ class Activations:
         self._record(layer, output, isinstance(module, _RELU_MODULES))
 
     def _record(self, layer: Layer, output: object, is_relu: bool) -> None:
-        call = next(self._calls.setdefault(layer.path, itertools.count()))
-        if call >= CALLS_PER_LAYER:
+        model, name, layer_type = layer
+        call = next(self._calls.setdefault(name, itertools.count()))
+        if call >= CALLS_PER_LAYER and (self._wish is None or "activation" not in self._wish.kinds):
             return
-        order = layer.model.call_order
-        position = order.setdefault(layer.path + " returned", len(order))
-        with Unseen():
-            for path, tensor in find_tensors(output)[:TENSORS_PER_CALL]:
-                version = 0 if tensor.is_inference() else tensor._version
-                if self._last is not None and self._last[0]() is tensor and self._last[1] == version:
-                    continue  # A container that hands on its last child's output.
-                self._last = (weakref.ref(tensor), version)
-                label = Label(layer.model.name, (layer.path or "output") + path, position, layer.type)
-                summary = self._add("activation", label, tensor)
-                if summary is not None:
-                    summary.call = call
-                    if is_relu:
-                        self._add_units(summary, tensor)
+        position = model.call_order.setdefault(name + " returned", len(model.call_order))
+        for path, tensor in (("", output),) if type(output) is Tensor else find_tensors(output)[:TENSORS_PER_CALL]:
+            version = 0 if tensor.is_inference() else tensor._version
+            if self._last is not None and self._last[0]() is tensor and self._last[1] == version:
+                continue  # A container that hands on its last child's output.
+            self._last = (weakref.ref(tensor), version)
+            label = Label(model.name, (name or "output") + path, position, layer_type)
+            summary = self._add("activation", label, tensor, call < CALLS_PER_LAYER)
+            if summary is not None:
+                summary.call = call
+                if is_relu and summary.totals:
+                    self._add_units(summary, tensor)
 
-    def _add(self, kind: str, label: Label, tensor: Tensor) -> Summary | None:
-        summary = self._context.reducer.summarise(kind, label, tensor)
+    def _add(self, kind: str, label: Label, tensor: Tensor, measure: bool = True) -> Summary | None:
+        summary = self._context.reducer.summarise(kind, label, tensor, measure and self._sampled, self._wish)
         if summary is not None:
             self._context.timeline.batch.summaries.append(summary)
         return summary
 
     def _add_units(self, summary: Summary, tensor: Tensor) -> None:
         """Note which units fired for any sample: a channel after a convolution, and else a feature."""
-        values = readable(tensor)
-        if values is None or not values.numel() or not values.dim():
+        shape = summary.shape
+        if not shape or summary.elements != math.prod(shape):
             return
-        axis = 1 if self._channels_first and values.dim() > 2 else values.dim() - 1
-        values = values.narrow(axis, 0, min(values.shape[axis], UNITS))
-        others = [other for other in range(values.dim()) if other != axis]
-        summary.active = self._context.courier.array(values.amax(others) if others else values.clone())
+        axis = 1 if self._channels_first and len(shape) > 2 else len(shape) - 1
+        view = self._context.reducer.view(tensor)
+        if view is not None:
+            peaks = view.reshape(math.prod(shape[:axis]), shape[axis], -1)[:, :UNITS]
+            summary.active = np.maximum.reduce(np.maximum.reduce(peaks, 0), 1)
+            return
+        with Unseen():
+            values = readable(tensor)
+            if values is not None:
+                values = values.narrow(axis, 0, min(shape[axis], UNITS))
+                others = [other for other in range(len(shape)) if other != axis]
+                summary.active = self._context.courier.array(values.amax(others) if others else values.clone())
 
-    @contained("activations")
+    @door("activations")
     def _between_layers(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         call = None if id(func) in _RELU_FUNCTIONS else LossCall.of(func, args, kwargs)
         if call is None and id(func) not in _RELU_FUNCTIONS:
             return
         timeline = self._context.timeline
         timeline.pause()
+        self._top.model.eventful.add(self._gap_after)
         if call is not None:
             self._losses.describe_call(call, result)
         else:

@@ -45,7 +45,9 @@ class Clearing:
     def before_backward(self, site: str | None) -> None:
         for updater, suspects in list(self._suspects.items()):
             parameters = updater.parameters()
-            suspects[:] = [s for s in suspects if s.place < len(parameters) and self._look(s, parameters, site)]
+            for suspect in suspects[:]:
+                if suspect.place >= len(parameters) or not self._look(suspect, parameters, site):
+                    suspects.remove(suspect)
             if not suspects:
                 del self._suspects[updater]
             if not self._checked:
@@ -76,11 +78,12 @@ class Clearing:
                 break
         if not certain or not parameters:
             return
-        places = {len(parameters) - 1}
-        if self._context.publisher.sampled or parameters[-1].grad is None:
-            self._turn += 1  # In time, this also finds a part of the model that is left out of the clearing.
-            used = [place for place, parameter in enumerate(parameters) if parameter.grad is not None]
-            places = {used[0], used[-1], used[self._turn % len(used)]} if used else set()
+        if not self._context.publisher.sampled and (last := parameters[-1].grad) is not None:
+            self._suspects[updater] = [_Suspect(len(parameters) - 1, last)]
+            return
+        self._turn += 1  # In time, this also finds a part of the model that is left out of the clearing.
+        used = [place for place, parameter in enumerate(parameters) if parameter.grad is not None]
+        places = {used[0], used[-1], used[self._turn % len(used)]} if used else set()
         gradients = [(place, parameters[place].grad) for place in sorted(places)]
         self._suspects[updater] = [_Suspect(place, g) for place, g in gradients if g is not None]
 

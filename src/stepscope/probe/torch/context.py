@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from stepscope.probe.publisher import Publisher
 from stepscope.probe.recorder import Recorder
+from stepscope.probe.stopwatch import SECONDS_PER_STEP, Stopwatch
 from stepscope.probe.timeline import Timeline
 from stepscope.probe.torch.courier import Courier
 from stepscope.probe.torch.gap import Gap
@@ -19,6 +20,15 @@ class Context:
         self.reducer = Reducer(recorder, self.courier)
         self.publisher = Publisher(recorder, self.courier)
         self.timeline = Timeline(self.publisher)
+        self.stopwatch = Stopwatch(self.faults, self.courier.stamp)
         self.models = Models()
         self.gap = Gap()
         self.compiled = False  # Inside a call of something that `torch.compile` returned.
+
+    def choose_clock(self) -> None:
+        """Before a step on an accelerator: let the device time it, if that fits the budget."""
+        sampled = self.stopwatch.fine = self.publisher.sampled
+        if self.timeline.stopwatch is None:
+            self.stopwatch.forget()
+        affordable = sampled or self.publisher.budget.allowance > 2 * SECONDS_PER_STEP
+        self.timeline.stopwatch = self.stopwatch if affordable else None

@@ -2,73 +2,96 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+import weakref
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from stepscope.probe import callsite
-from stepscope.probe.records import FORWARD
-from stepscope.probe.torch import graph
+from stepscope.probe.torch import blind_spots, graph
 from stepscope.probe.torch.activations import Activations
 from stepscope.probe.torch.context import Context
 from stepscope.probe.torch.loaders import Loaders
 from stepscope.probe.torch.losses import Losses
 from stepscope.probe.torch.models import Layer, Model
-from stepscope.probe.torch.origin import Origin
-from stepscope.probe.torch.tensors import find_tensors
+from stepscope.probe.torch.tensors import autocast_state, find_tensors
 
 _MARKED_OUTPUTS = 4
 _TRIES_PER_STEP = 2
+_CALLS = 8
+_REGULAR_BATCHES = 16
 
 
-class ModelCall(NamedTuple):
+class ModelCall:
+    """An outermost call of a model, with all that it takes to run it once more."""
+
+    __slots__ = ("args", "autocast", "doubtful", "grad", "kwargs", "layer", "module", "outputs", "phase")
+
     layer: Layer
-    module: nn.Module
+    module: weakref.ref[nn.Module]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     grad: bool
     doubtful: bool  # This may well be evaluation.
     phase: int
+    autocast: list[tuple[str, torch.dtype]]
+    outputs: tuple[weakref.ref[Tensor], ...]
 
 
 class Forward:
-    def __init__(self, context: Context, losses: Losses, origin: Origin, loaders: Loaders) -> None:
+    def __init__(self, context: Context, losses: Losses, loaders: Loaders) -> None:
         self.activations: Activations | None = None
         self.trained: list[Model] = []  # The models that have built a graph since the last update.
         self.training_lines: list[str] = []
+        self.calls: list[ModelCall] = []  # Kept until their backward pass is over. Their graphs do much the same.
+        self.unanswered = 0  # Batches that have built a graph since the last backward pass.
         self._context = context
         self._losses = losses
-        self._origin = origin
         self._loaders = loaders
         self._sampled: dict[Layer, int] = {}
         self._sampled_step = 0
-        self._unanswered = 0
+        self._regular = 0  # Batches in a row, each of one call and then a backward pass.
 
     def begin(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> ModelCall:
         context = self._context
         timeline, model = context.timeline, layer.model
         grad, training, before = torch.is_grad_enabled(), module.training, timeline.batch
-        timeline.before_forward(model.name, layer.path, grad, training)
+        timeline.before_forward(model.name, layer, grad, training)
         batch = timeline.batch
         if batch is not before:
-            self._origin.forget()
-        if grad and len(batch.models) == 1:
-            self._unanswered += 1
+            self.calls = []
+        if grad:
+            self.unanswered += len(batch.models) == 1
+            self._regular = self._regular + 1 if self.unanswered == len(batch.models) == 1 and training else 0
+            if model not in self.trained:
+                self.trained = [*filter(Model.is_alive, self.trained), model]
         # Validation that lacks both no_grad and eval() shows only by graphs that no backward pass follows.
-        doubtful = not grad or (timeline.trains_in_train_mode and not training) or self._unanswered > 1
+        doubtful = not grad or (timeline.trains_in_train_mode and not training) or self.unanswered > 1
         if doubtful and batch.source is None:
             batch.source = self._source()
             batch.dataset_size = None if self._loaders.latest is None else self._loaders.latest.size
-        if grad:
-            if model not in self.trained:
-                self.trained = [m for m in self.trained if m.root() is not None] + [model]
-            if context.publisher.sampled and self._is_due(layer, doubtful):
-                self.activations = Activations(context, self._losses, layer, module)
-                self.activations.begin(args, kwargs)
-        call = ModelCall(layer, module, args, kwargs, grad, doubtful, timeline.phase)
-        timeline.phase = FORWARD
+        if context.publisher.reads or (doubtful and context.publisher.wishes.selections):
+            self._start_reading(layer, module, args, kwargs, grad, doubtful)
+        call = ModelCall()
+        call.layer, call.args, call.kwargs, call.grad = layer, args, kwargs, grad
+        call.doubtful, call.phase = doubtful, timeline.phase
         return call
+
+    def _start_reading(
+        self, layer: Layer, module: nn.Module, args: Any, kwargs: Any, grad: bool, doubtful: bool
+    ) -> None:
+        context, publisher, batch = self._context, self._context.publisher, self._context.timeline.batch
+        if grad and publisher.reads and self._is_due(layer, doubtful):
+            sampled, wish = publisher.sampled, publisher.wish
+        elif doubtful and publisher.wishes.selections:
+            sampled, wish = False, publisher.evaluation_wish()
+        else:
+            return
+        batch.wish = wish
+        if sampled or (wish is not None and not wish.kinds.isdisjoint(("input", "activation", "prediction"))):
+            self.activations = Activations(context, self._losses, layer, module, sampled, wish)
+            self.activations.begin(args, kwargs)
 
     def _is_due(self, layer: Layer, doubtful: bool) -> bool:
         """Each model is sampled on its first pass of a sampled step."""
@@ -89,22 +112,28 @@ class Forward:
         own = [line for line in lines if line not in self.training_lines]
         return own[-1] if own else lines[0] if lines else None
 
-    def end(self, call: ModelCall, output: object) -> None:
+    def end(self, call: ModelCall, module: nn.Module, output: object) -> None:
         context = self._context
         activations, self.activations = self.activations, None
-        context.gap.close()
-        outputs = find_tensors(output)
+        outputs = [output] if type(output) is Tensor else [tensor for _, tensor in find_tensors(output)]
         if activations is not None:
-            activations.record(call.layer, call.module, output)
+            context.gap.close()
+            activations.record(call.layer, module, output)
             self._declare(call, activations)
+            if call.layer.model.sampled_passes == 1:
+                blind_spots.declare(context.recorder, module)
         if call.grad:
-            marks = [graph.mark_graph(tensor) for _, tensor in outputs[:_MARKED_OUTPUTS]]
-            batch = context.timeline.batch
-            # An output that we cannot see into, such as a distribution, may hold a graph all the same.
-            batch.marks += tuple(filter(None, marks)) if outputs else (object,)
-            self._origin.remember(call.layer, call.module, call.args, call.kwargs, outputs)
-        if not context.compiled:
-            self._losses.after_model(outputs, activations is not None, call.doubtful)
+            call.module, call.outputs = weakref.ref(module), tuple(map(weakref.ref, outputs))
+            call.autocast = autocast_state() if torch._C._is_any_autocast_enabled() else []
+            self.calls = [*self.calls[1 - _CALLS :], call]
+            if self._regular > _REGULAR_BATCHES and outputs:  # Marking the graph itself costs much more.
+                context.timeline.batch.marks += call.outputs
+            else:
+                marks = [graph.mark_graph(tensor) for tensor in outputs[:_MARKED_OUTPUTS]]
+                # An output that we cannot see into, such as a distribution, may hold a graph all the same.
+                context.timeline.batch.marks += tuple(filter(None, marks)) if outputs else (object,)
+        if (call.doubtful or activations is not None) and not context.compiled:
+            self._losses.after_model(find_tensors(output), call.grad and activations is not None, call.doubtful)
 
     def _declare(self, call: ModelCall, activations: Activations) -> None:
         recorder, root = self._context.recorder, call.layer.model.root()
@@ -113,7 +142,3 @@ class Forward:
         else:
             why = "it is compiled or scripted, or its layers are not called as modules"
             recorder.missed(f"activations inside {call.layer.model.name}", why)
-
-    def answered(self) -> None:
-        """A backward pass has come."""
-        self._unanswered = 0

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from time import perf_counter
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,15 +38,15 @@ class Gradients:
         if self._summarised:
             step.summaries = [summary for summary in step.summaries if summary.kind != "gradient"]
             self._summarised = set()
-        self._in_norm = set()
-        step.norms, step.norm_is_whole = [], True
+        if self._in_norm:
+            self._in_norm = set()
+        step.norms, step.norm_is_whole = (), True
 
     @contained("gradients")
     def before_clip(self, parameters: list[Tensor], scale: Number | None) -> None:
         context = self._context
-        if context.publisher.sampled:
-            with Unseen():
-                self._summarise(None, parameters, scale)
+        if context.publisher.reads:
+            self._summarise(None, parameters, scale)
         # Clipping by a NaN norm spreads the NaN to every gradient, and its origin would be lost.
         if context.timeline.step.loss_scale is None and parameters and context.courier.is_direct(parameters[0]):
             norm = self._sentinel_norm(self._clipped, parameters)
@@ -65,13 +66,14 @@ class Gradients:
     def read(self, updater: Updater, parameters: list[Tensor], scale: Number | None) -> None:
         context = self._context
         rest = [p for p in parameters if id(p) not in self._in_norm] if self._in_norm else parameters
-        if context.publisher.sampled:
+        publisher = context.publisher
+        summaries = self._summarise(updater, parameters, scale) if publisher.reads else {}
+        if publisher.sampled:
             with Unseen():
-                summaries = self._summarise(updater, parameters, scale)
                 self._add_norms(updater, rest, scale, summaries)
         elif not rest:
             return
-        elif context.publisher.budget.affords(self._norm_seconds) or not context.publisher.steps % _RETIME_STEPS:
+        elif self._norm_seconds < publisher.budget.room or publisher.steps % _RETIME_STEPS == 1:
             started = perf_counter()
             self._add_norms(updater, rest, scale, {})
             self._norm_seconds += (perf_counter() - started - self._norm_seconds) / 2
@@ -82,12 +84,14 @@ class Gradients:
 
     def _summarise(self, updater: Updater | None, parameters: list[Tensor], scale: Number | None) -> dict[int, Summary]:
         context, made = self._context, {}
-        if all(id(parameter) in self._summarised for parameter in parameters):
+        sampled, wish = context.publisher.sampled, context.publisher.wish
+        wanted = sampled or (wish is not None and "gradient" in wish.kinds)
+        if not wanted or all(id(parameter) in self._summarised for parameter in parameters):
             return {}
         labels = self._updaters.labels(updater, parameters)
         for label, parameter in zip(labels, parameters):
-            if id(parameter) not in self._summarised and parameter.grad is not None:
-                summary = context.reducer.summarise("gradient", label, parameter.grad)
+            if id(parameter) not in self._summarised and (gradient := parameter.grad) is not None:
+                summary = context.reducer.summarise("gradient", label, gradient, sampled, wish)
                 if summary is not None:
                     summary.divisor = scale
                     made[id(parameter)] = summary
@@ -118,7 +122,7 @@ class Gradients:
                     self._context.timeline.step.norm_is_whole = False
                 if gradient is None:
                     continue
-            if id(parameter) in known and self._context.courier.is_direct(gradient):
+            if id(parameter) in known and known[id(parameter)].totals and self._context.courier.is_direct(gradient):
                 ready.append(known[id(parameter)])
             else:
                 by_device.setdefault(gradient.device, []).append(gradient)
@@ -135,19 +139,19 @@ class Gradients:
             sizes = [(max(p.numel(), 4 * SAMPLE_SIZE), i) for i, p in enumerate(parameters) if p.grad is not None]
             place = updater.sentinel = min(sizes)[1] if sizes else None
         gradient = None if place is None else parameters[place].grad
+        if gradient is not None and (view := self._context.reducer.view(gradient)) is not None:
+            return math.sqrt(np.vdot(view, view))
         values = None if gradient is None else readable(gradient)
         return None if values is None else self._context.courier.number(torch.linalg.vector_norm(values))
 
     def _add_norm(self, norm: Number, scale: Number | None, updater: Updater | None, parameters: list[Tensor]) -> None:
         step = self._context.timeline.step
         if isinstance(norm, Later) or math.isfinite(norm) or step.loss_scale is not None:
-            step.norms.append((norm, scale))
+            step.norms += ((norm, scale),)
             return
         if not math.isnan(norm):  # Finite gradients can overflow a float32 norm.
-            with Unseen():
-                exact = _norm_of(self._summaries_of(parameters))
-            norm = exact if parameters else norm
-        step.norms.append((norm, scale))
+            norm = _norm_of(self._summaries_of(parameters)) if parameters else norm
+        step.norms += ((norm, scale),)
         if math.isnan(norm) and parameters:
             self._origin.in_gradients(self._updaters.labels(updater, parameters), parameters)
 

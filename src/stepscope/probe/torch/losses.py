@@ -68,7 +68,10 @@ class Losses:
     @contained("losses")
     def in_evaluation(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         if isinstance(result, Tensor):
-            self._follow(func, args, result, LossCall.of(func, args, kwargs))
+            call = LossCall.of(func, args, kwargs)
+            self._follow(func, args, result, call)
+            if call is not None and self._context.timeline.batch.wish is not None:
+                self.describe_call(call, result)
 
     @contained("losses")
     def in_training(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
@@ -111,25 +114,35 @@ class Losses:
         if value is not None:
             batch.loss, batch.loss_site = self._context.courier.number(value), site
             self._fruitless.pop(batch.source, None)
+            if batch.wish is not None and not batch.grad:
+                self._save_loss(batch, value)
+
+    def _save_loss(self, batch: Batch, loss: Tensor) -> None:
+        summary = self._context.reducer.summarise(
+            "loss", Label(batch.model or "", "loss", 0, ""), loss, False, batch.wish
+        )
+        if summary is not None:
+            batch.summaries = [other for other in batch.summaries if other.kind != "loss"] + [summary]
 
     @contained("loss inputs")
     def describe_call(self, call: LossCall, result: Tensor) -> None:
         """Record the prediction and the labels of a loss function that was called in a sampled step."""
-        if result.grad_fn is None:
-            return
         context = self._context
         batch, site = context.timeline.batch, callsite.user_line()
+        sampled = context.publisher.sampled and result.grad_fn is not None
+        label = Label(batch.model or "", f"{call.function}@{site}", 0, call.function)
+        if not any(summary.label == label for summary in batch.summaries):
+            for kind, tensor in (("prediction", call.prediction), ("label", call.target)):
+                batch.summaries += filter(None, [context.reducer.summarise(kind, label, tensor, sampled, batch.wish)])
+        if not sampled or result.grad_fn is None:
+            return
         if call.reduction == "mean":
             self._averaged.add(call.function)
-        label = Label(batch.model or "", f"{call.function}@{site}", 0, call.function)
+        self._site_calls[site, batch.model] += 1
+        count = self._site_calls[site, batch.model]
+        if count > _FACTS_PER_SITE and count & (count - 1):
+            return
         with Unseen():
-            if not any(summary.label == label for summary in batch.summaries):
-                pair = (("prediction", call.prediction), ("label", call.target))
-                batch.summaries += filter(None, [context.reducer.summarise(k, label, t) for k, t in pair])
-            self._site_calls[site, batch.model] += 1
-            count = self._site_calls[site, batch.model]
-            if count > _FACTS_PER_SITE and count & (count - 1):
-                return
             measured = describe(call, context.courier)
         known = {"model": batch.model, "is_the_loss": False}
         self._described.append((result.grad_fn._sequence_nr(), known))
@@ -140,6 +153,9 @@ class Losses:
     @contained("losses")
     def before_backward(self, loss: Tensor) -> None:
         """Learn which of the calls that were seen made the training loss."""
+        batch = self._context.timeline.batch
+        if batch.wish is not None:
+            self._save_loss(batch, loss)
         if self._described or self._node_recipes:
             node, _ = graph.unscaled_node(loss)
             numbers = [n._sequence_nr() for n in (loss.grad_fn, node) if n is not None]

@@ -38,6 +38,9 @@ class ByIdentity(Generic[_Value]):
         entries, identity = self._entries, id(key)
         entries[identity] = (weakref.ref(key, lambda _: entries.pop(identity, None)), value)
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     def values(self) -> list[_Value]:
         return [value for _, value in self._entries.copy().values()]
 
@@ -62,6 +65,8 @@ class Model:
         self.root = weakref.ref(root)
         self.call_order: dict[str, int] = {"": -1}
         self.has_trained = False
+        self.sampled_passes = 0
+        self.eventful: set[str] = set()  # The layers that a loss or a ReLU has followed as a plain function.
         self.holders: list[tuple[weakref.ref[Module], str]] = []  # The modules that have parameters.
         self.strays: list[tuple[weakref.ref[Module], str]] = []  # Called by the model, but no part of it.
         self._sorted_at = 0
@@ -85,6 +90,9 @@ class Model:
                             self._labels[path, attribute] = label
                         found[id(tensor)] = Parameter(label, tensor, module, registered)
         return list(found.values())
+
+    def is_alive(self) -> bool:
+        return self.root() is not None
 
     def set_holders(self, holders: list[tuple[weakref.ref[Module], str]]) -> None:
         self.holders, self._sorted_at = holders, 0

@@ -6,9 +6,8 @@ import contextlib
 import random
 import threading
 import warnings
-import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,40 +16,17 @@ from torch import Tensor, nn
 from stepscope.probe.faults import contained
 from stepscope.probe.summaries import Label
 from stepscope.probe.torch.context import Context
-from stepscope.probe.torch.models import Layer, join
-from stepscope.probe.torch.tensors import DEVICES, Unseen, find_tensors, has_non_finite
-
-_CALLS = 8
-
-
-class _Call(NamedTuple):
-    layer: Layer
-    module: weakref.ref[nn.Module]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    autocast: list[tuple[str, torch.dtype]]
-    outputs: list[weakref.ref[Tensor]]
+from stepscope.probe.torch.forward import Forward, ModelCall
+from stepscope.probe.torch.models import join
+from stepscope.probe.torch.tensors import Unseen, find_tensors, has_non_finite
 
 
 class Origin:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, forward: Forward) -> None:
         self.faults = context.faults
         self.found = False
         self._context = context
-        self._calls: list[_Call] = []
-
-    def remember(
-        self, layer: Layer, module: nn.Module, args: Any, kwargs: Any, outputs: list[tuple[str, Tensor]]
-    ) -> None:
-        """Keep a model call's inputs until its backward pass is over. Its graph does much the same."""
-        if not self.found:
-            autocast = _autocast_state() if torch._C._is_any_autocast_enabled() else []
-            kept = [weakref.ref(tensor) for _, tensor in outputs if tensor.grad_fn is not None]
-            self._calls.append(_Call(layer, weakref.ref(module), args, kwargs, autocast, kept))
-            del self._calls[:-_CALLS]
-
-    def forget(self) -> None:
-        self._calls.clear()
+        self._forward = forward
 
     @contained("the origin of a NaN")
     def in_loss(self, site: str | None) -> None:
@@ -60,7 +36,7 @@ class Origin:
     @contained("the origin of a NaN")
     def in_abandoned_batch(self) -> None:
         """A script that checks its loss stops before the backward pass, which is where we would see it."""
-        outputs = [tensor for call in self._calls for kept in call.outputs if (tensor := kept()) is not None]
+        outputs = [tensor for call in self._forward.calls for kept in call.outputs if (tensor := kept()) is not None]
         with Unseen():
             spoiled = any(has_non_finite(tensor, masks_are_innocent=True) for tensor in outputs)
         if spoiled:
@@ -88,13 +64,13 @@ class Origin:
 
     def _trace_forward(self) -> dict[str, Any]:
         with Unseen():
-            for call in self._calls:
+            for call in self._forward.calls:
                 for parameter in call.layer.model.parameters():
                     if has_non_finite(parameter.tensor, masks_are_innocent=True):
                         phase = "optimizer" if self._context.publisher.steps else "weights"
                         return {"phase": phase, "model": call.layer.model.name, "layer": parameter.label.name}
-        unsure = not self._calls
-        for call in self._calls:
+        unsure = not self._forward.calls
+        for call in self._forward.calls:
             with Unseen():
                 outputs = [tensor for kept in call.outputs if (tensor := kept()) is not None]
                 spoiled = any(has_non_finite(tensor, masks_are_innocent=True) for tensor in outputs)
@@ -115,7 +91,7 @@ class Origin:
             unsure = True
         return {"phase": "forward or loss" if unsure else "loss"}
 
-    def _replay(self, call: _Call) -> dict[str, Any] | None:
+    def _replay(self, call: ModelCall) -> dict[str, Any] | None:
         """Run the call again, layer by layer. Gives {} if its output is finite, and None if it cannot run."""
         module, context = call.module(), self._context
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -162,12 +138,8 @@ def _may_talk(module: nn.Module) -> bool:
     )
 
 
-def _autocast_state() -> list[tuple[str, torch.dtype]]:
-    return [(kind, torch.get_autocast_dtype(kind)) for kind in DEVICES if torch.is_autocast_enabled(kind)]
-
-
 @contextlib.contextmanager
-def _undisturbed(module: nn.Module, call: _Call) -> Iterator[None]:
+def _undisturbed(module: nn.Module, call: ModelCall) -> Iterator[None]:
     """Let a forward pass run under its first autocast, and leave no trace in buffers or random states."""
     tensors = [*module.parameters(), *module.buffers()]
     accelerators = {tensor.device for tensor in tensors if not tensor.is_cpu}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 import timeit
 from collections.abc import Callable, Iterator
@@ -17,9 +16,8 @@ from stepscope.probe.callsite import caller_like, hide_frames
 from stepscope.probe.faults import contained
 from stepscope.probe.imports import ImportWatch
 from stepscope.probe.recorder import Recorder
+from stepscope.probe.replacements import Function, Replacements
 from stepscope.probe.torch.tracker import FAILED, Tracker
-
-Function = Callable[..., Any]
 
 # While Dynamo traces, this is true, and each wrapper is just a call of what it wraps.
 _is_traced = torch.compiler.is_dynamo_compiling
@@ -30,7 +28,7 @@ class Patches:
         self.faults = recorder.faults
         self._seconds_per_pass = _time_one_pass()
         self.tracker = Tracker(recorder, self._seconds_per_pass)
-        self._undo: list[Callable[[], object]] = []
+        self._replacements = Replacements()
         self._active = True
 
     def restart(self, recorder: Recorder) -> None:
@@ -43,63 +41,49 @@ class Patches:
         self.tracker.context.models = parent.models
 
     def install(self) -> None:
+        self._active = True
         self._patch_core()
         self._patch_loaders()
         self._patch_clipping()
         self._patch_scaler()
         self._hide_from_compiler()
-        self._undo.append(ImportWatch("torch._dynamo.eval_frame", self._patch_compiler).cancel)
+        self._replacements.on_undo(ImportWatch("torch._dynamo.eval_frame", self._patch_compiler).cancel)
 
     def remove(self) -> None:
         self._active = False
-        while self._undo:
-            self._undo.pop()()
-
-    def _replace(self, owners: list[Any], name: str, wrap: Callable[[Function], Function]) -> None:
-        original = getattr(owners[0], name)
-        wrapper = functools.wraps(original)(wrap(original))
-        for owner in owners:
-            inherited = name not in vars(owner)
-            setattr(owner, name, wrapper)
-
-            def undo(owner: Any = owner, inherited: bool = inherited) -> None:
-                # If someone has wrapped ours in turn, it must stay. It then only passes calls on.
-                if vars(owner).get(name) is wrapper:
-                    delattr(owner, name) if inherited else setattr(owner, name, original)
-
-            self._undo.append(undo)
+        self._replacements.undo()
 
     @contained("steps")
     def _patch_core(self) -> None:
-        self._replace([torch.nn.Module], "__call__", self._module_call)
+        self._replacements.wrap([torch.nn.Module], "__call__", self._module_call)
         for owner in (torch.Tensor, torch.autograd):
-            self._replace([owner], "backward", self._around(Tracker.before_backward, Tracker.after_backward))
+            self._replacements.wrap([owner], "backward", self._around(Tracker.before_backward, Tracker.after_backward))
         first = Tracker.first_argument
-        self._replace([torch.optim.Optimizer], "__init__", self._around(first, Tracker.after_new_optimizer))
-        self._replace([torch.nn.Module], "load_state_dict", self._around(first, Tracker.after_load))
+        self._replacements.wrap([torch.optim.Optimizer], "__init__", self._around(first, Tracker.after_new_optimizer))
+        self._replacements.wrap([torch.nn.Module], "load_state_dict", self._around(first, Tracker.after_load))
 
         def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             if not _is_traced():
                 closure = args[1] if len(args) > 1 else kwargs.get("closure")
-                self.tracker.before_optimizer(optimizer, callable(closure))
+                self.tracker.before_optimizer(optimizer, callable(closure), sys._getframe(1))
 
         def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             if not _is_traced():
                 self.tracker.after_optimizer()
 
-        self._undo.append(register_optimizer_step_pre_hook(before_step).remove)
-        self._undo.append(register_optimizer_step_post_hook(after_step).remove)
+        self._replacements.on_undo(register_optimizer_step_pre_hook(before_step).remove)
+        self._replacements.on_undo(register_optimizer_step_post_hook(after_step).remove)
 
     @contained("data loaders")
     def _patch_loaders(self) -> None:
         fetch = self._around(Tracker.before_fetch, Tracker.after_fetch)
-        self._replace([dataloader._BaseDataLoaderIter], "__next__", fetch)
-        self._replace([dataloader.DataLoader], "__iter__", fetch)
+        self._replacements.wrap([dataloader._BaseDataLoaderIter], "__next__", fetch)
+        self._replacements.wrap([dataloader.DataLoader], "__iter__", fetch)
 
     @contained("gradient clipping")
     def _patch_clipping(self) -> None:
         for name in ("clip_grad_norm_", "clip_grad_value_"):
-            self._replace([torch.nn.utils.clip_grad, torch.nn.utils], name, self._clip)
+            self._replacements.wrap([torch.nn.utils.clip_grad, torch.nn.utils], name, self._clip)
 
     @contained("loss scaling")
     def _patch_scaler(self) -> None:
@@ -109,26 +93,27 @@ class Patches:
             "step": Tracker.after_scaler_step,
         }
         for name, after in methods.items():
-            self._replace([torch.amp.GradScaler], name, self._around(Tracker.before_scaler, after))
+            self._replacements.wrap([torch.amp.GradScaler], name, self._around(Tracker.before_scaler, after))
 
     def _module_call(self, original: Function) -> Function:
         def module_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             if _is_traced():
                 return original(module, *args, **kwargs)
-            tracker, token = self.tracker, None
-            if tracker.listening:
-                token = tracker.enter_module(module, args, kwargs)
+            listener = self.tracker.listener
+            token: Any = None
+            if listener is None:
+                self.tracker.passed += 1
             else:
-                tracker.passed += 1
+                token = listener.enter_module(module, args, kwargs)
             try:
                 output = original(module, *args, **kwargs)
             except BaseException as error:
-                if token is not None:
-                    tracker.leave_module(token, module, FAILED)
+                if token is not None and listener is not None:
+                    listener.leave_module(token, module, FAILED)
                 hide_frames(error)
                 raise
-            if token is not None:
-                tracker.leave_module(token, module, output)
+            if token is not None and listener is not None:
+                listener.leave_module(token, module, output)
             return output
 
         return module_call
@@ -139,7 +124,8 @@ class Patches:
                 if _is_traced():
                     return original(*args, **kwargs)
                 tracker = self.tracker
-                token = before(tracker, args, kwargs) if self._active else None
+                # Tensor.backward calls autograd.backward, and so does a reentrant checkpoint.
+                token = before(tracker, args, kwargs) if self._active and not tracker.in_backward else None
                 try:
                     result = original(*args, **kwargs)
                 except BaseException as error:
@@ -191,10 +177,7 @@ class Patches:
         for factory in wrappers:
             for code in _inner_code(factory.__code__):
                 frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, default))
-        for function in (
-            Tracker.enter_module,
-            hide_frames,
-        ):  # Every contained method shares the first's code.
+        for function in (Tracker.enter_module, hide_frames):  # Every door shares the first one's code.
             frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
     def _patch_compiler(self) -> None:
@@ -212,7 +195,7 @@ class Patches:
 
             return set_eval_frame
 
-        self._replace([sys.modules["torch._dynamo.eval_frame"]], "_maybe_set_eval_frame", wrap)
+        self._replacements.wrap([sys.modules["torch._dynamo.eval_frame"]], "_maybe_set_eval_frame", wrap)
         return True
 
 

@@ -5,22 +5,37 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from stepscope.format.tensor_file import Block
 from stepscope.probe.recorder import Recorder
 from stepscope.probe.summaries import SAMPLE_SIZE, Label, Summary, Totals
+from stepscope.probe.torch.copies import copy_of
 from stepscope.probe.torch.courier import Courier
-from stepscope.probe.torch.tensors import readable
+from stepscope.probe.torch.memory import view_of
+from stepscope.probe.torch.tensors import Unseen, is_sharded, readable, shard_of
+from stepscope.probe.torch.transforms import is_eager
 from stepscope.probe.values import Later
+from stepscope.probe.wishes import Wish
 
 # Work goes chunk by chunk, which caps both the extra memory and the rounding error of a float32 sum.
 CHUNK = 1 << 20
 DEVICE_CHUNK = 1 << 23
 CAREFUL_CHUNK = 1 << 17
 
+VIEW_ELEMENTS = 1 << 19
+PIECE = 1 << 16  # Stays in the cache for all four passes.
+
 _NATIVE = (torch.float32, torch.float64)
+_FLOAT32 = np.dtype(np.float32)
+_ONES = np.ones(1 << 14, np.float32)
+_vdot = getattr(np.vdot, "_implementation", np.vdot)
+_NAMES = {dtype: str(dtype)[6:] for dtype in list(vars(torch).values()) if type(dtype) is torch.dtype}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -54,27 +69,77 @@ def spread_sample(tensor: Tensor, size: int = SAMPLE_SIZE) -> Tensor:
 
 
 class Reducer:
-    """Call its methods inside `Unseen`."""
-
     def __init__(self, recorder: Recorder, courier: Courier) -> None:
         # An accelerator's results come too late to choose the slow path by. Trouble switches it on for later.
         self.careful = False
         self._recorder = recorder
         self._courier = courier
 
-    def summarise(self, kind: str, label: Label, tensor: Tensor) -> Summary | None:
+    def view(self, tensor: Tensor) -> NDArray[Any] | None:
+        """A tensor as a flat array, if it is small enough that NumPy's one thread beats torch's many."""
+        values = view_of(tensor) if self._courier.is_direct(tensor) else None
+        return values if values is not None and 0 < len(values) <= VIEW_ELEMENTS else None
+
+    def summarise(
+        self, kind: str, label: Label, tensor: Tensor, measure: bool = True, wish: Wish | None = None
+    ) -> Summary | None:
+        """Take a tensor's statistics if `measure`, and a copy if it is wished for. None if it gives neither."""
+        copy = wish is not None and wish.holds(kind, label.name)
+        if not (measure or copy):
+            return None
+        values = self.view(tensor)
+        if values is not None:
+            summary = Summary(kind, label, _NAMES[tensor.dtype], tensor.shape, len(values))
+            if copy:
+                summary.whole = (Block(summary.dtype, summary.shape, values.copy()),)
+            if not measure or self.measure_view(summary, values):
+                return summary
+        if not is_eager():
+            return None
+        with Unseen():
+            return self._summarise(kind, label, tensor, measure, copy)
+
+    def _summarise(self, kind: str, label: Label, tensor: Tensor, measure: bool, copy: bool) -> Summary | None:
         values = readable(tensor)
         dtype = str(tensor.dtype)[6:]
-        if values is None or not _can_convert(values.dtype):
+        if values is None or (measure and not _can_convert(values.dtype)):
             what = f"{type(tensor).__name__} of {dtype}"
             self._recorder.missed(f"values of type {what}", f"stepscope cannot read them, as in {label.name!r}")
-            return None
+            if values is None or not copy:
+                return None
+            measure = False
         summary = Summary(kind, label, dtype, tensor.shape, values.numel())
-        if summary.elements:
+        if is_sharded(tensor):
+            summary.shard = shard_of(tensor)
+        if copy:
+            summary.whole = copy_of(tensor, self._courier)
+        if measure:
             self.measure(summary, values)
         return summary
 
+    def measure_view(self, summary: Summary, values: NDArray[Any]) -> bool:
+        """The quick way. Returns False where the values are extreme, and `measure` is needed."""
+        size = len(values)
+        if values.dtype is not _FLOAT32:
+            if size > PIECE:
+                return False
+            values = values.astype(np.float64)
+        if size <= PIECE:
+            totals = Totals(*_four(values))
+        else:
+            lows, highs, sums, squares = zip(*[_four(values[n : n + PIECE]) for n in range(0, size, PIECE)])
+            totals = Totals(min(lows), max(highs), sum(sums), sum(squares))
+        if not (1e-20 < totals.squares < math.inf or totals.is_sound()):
+            return False
+        sample = values[:: sample_stride(size)]
+        summary.totals, summary.sample = [totals], (sample.copy() if summary.dtype == "float64" else sample.astype(_FLOAT32),)
+        return True
+
     def measure(self, summary: Summary, values: Tensor) -> None:
+        """Call it inside `Unseen`."""
+        summary.totals, summary.sample = [], []
+        if not values.numel():
+            return
         courier = self._courier
         direct = courier.is_direct(values)
         stride, skip = sample_stride(values.numel()), 0
@@ -99,6 +164,14 @@ class Reducer:
     def _deliver(self, totals: Tensor) -> Totals | Later:
         values = self._courier.array(totals)
         return values if isinstance(values, Later) else Totals(*values.tolist())
+
+
+def _four(values: NDArray[Any]) -> tuple[float, float, float, float]:
+    """Minimum, maximum, sum and squares, by those of NumPy's reductions that are vectorised and never warn."""
+    size, item = len(values), values.item
+    squares = _vdot(values, values)
+    total = _vdot(values, _ONES[:size]) if size <= len(_ONES) else np.einsum("i->", values)
+    return item(values.argmin()), item(values.argmax()), float(total), float(squares)
 
 
 def _careful_totals(chunk: Tensor) -> Tensor:

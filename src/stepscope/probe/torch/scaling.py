@@ -13,6 +13,7 @@ from stepscope.probe.values import Number
 
 class Scaling:
     def __init__(self, context: Context) -> None:
+        self.in_use = False
         self._context = context
         self._pair: tuple[weakref.ref[Tensor], Tensor] | None = None
         self._scale: Number | None = None
@@ -22,6 +23,7 @@ class Scaling:
     def scaled(self, scaler: Any, loss: object, result: object) -> None:
         if result is loss or getattr(scaler, "_scale", None) is None:
             return
+        self.in_use = True
         self._scale, self._fresh = self._context.courier.number(scaler._scale), True
         if isinstance(loss, Tensor) and isinstance(result, Tensor):
             self._pair = (weakref.ref(result), loss)

@@ -11,11 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepscope.probe.summaries import Shard
+from stepscope.probe.torch.memory import PLAIN_TYPES
+
 DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 _MAX_DEPTH = 3
 _MAX_ITEMS = 16
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _SPARSE_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _GUARDS = [
     getattr(torch._C, name, nullcontext)
@@ -39,6 +41,10 @@ class Unseen:
     def __exit__(self, *error: Any) -> None:
         for guard in reversed(self._guards):
             guard.__exit__(*error)
+
+
+def autocast_state() -> list[tuple[str, torch.dtype]]:
+    return [(kind, torch.get_autocast_dtype(kind)) for kind in DEVICES if torch.is_autocast_enabled(kind)]
 
 
 def find_tensors(value: object, path: str = "", depth: int = _MAX_DEPTH) -> list[tuple[str, Tensor]]:
@@ -66,9 +72,28 @@ def find_tensors(value: object, path: str = "", depth: int = _MAX_DEPTH) -> list
 
 def is_sharded(tensor: Tensor) -> bool:
     """Whether this is a DTensor of which other ranks hold other values."""
-    return type(tensor) not in _PLAIN_TYPES and any(
+    return type(tensor) not in PLAIN_TYPES and any(
         not placement.is_replicate() for placement in getattr(tensor, "placements", ())
     )
+
+
+def shard_of(tensor: Any) -> Shard:
+    """Which of a DTensor's distinct parts this process holds."""
+    mesh, index, count, axes = tensor.device_mesh, 0, 1, []
+    for dimension, (placement, place) in enumerate(zip(tensor.placements, mesh.get_coordinate() or ())):
+        if not placement.is_replicate():
+            index, count = index * mesh.size(dimension) + place, count * mesh.size(dimension)
+            axes.append(placement.dim if type(placement).__name__ == "Shard" else None)
+    return Shard(index, count, axes[0] if len(axes) == 1 else None)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor has values of its own, that ordinary operators can read."""
+    if type(tensor) not in PLAIN_TYPES:
+        dispatch: object = type(tensor).__torch_dispatch__
+        if dispatch is not torch._C._disabled_torch_dispatch_impl or torch.nn.parameter.is_lazy(tensor):
+            return False
+    return not (tensor.is_nested or tensor.is_quantized) and (tensor.is_cpu or tensor.device.type in DEVICES)
 
 
 def readable(tensor: Tensor) -> Tensor | None:
@@ -76,15 +101,12 @@ def readable(tensor: Tensor) -> Tensor | None:
 
     A sparse tensor gives its stored values and a DTensor its local shard, so nothing is ever gathered.
     """
-    if type(tensor) not in _PLAIN_TYPES:
+    if type(tensor) not in PLAIN_TYPES:
         local = getattr(tensor, "_local_tensor", None)
         if local is not None:
             partial = any(placement.is_partial() for placement in getattr(tensor, "placements", ()))
             return None if partial else readable(local)
-        dispatch: object = type(tensor).__torch_dispatch__
-        if dispatch is not torch._C._disabled_torch_dispatch_impl or torch.nn.parameter.is_lazy(tensor):
-            return None
-    if tensor.is_nested or tensor.is_quantized or not (tensor.is_cpu or tensor.device.type in DEVICES):
+    if not is_plain(tensor):
         return None
     tensor = tensor.detach()
     layout = tensor.layout
@@ -96,6 +118,11 @@ def readable(tensor: Tensor) -> Tensor | None:
         else:
             return None
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def single(tensor: Tensor) -> Tensor | None:
+    """`readable` for a tensor of one element, whose value is then read without any operator in between."""
+    return tensor if type(tensor) is Tensor and tensor.is_cpu and tensor.is_floating_point() else readable(tensor)
 
 
 def has_non_finite(tensor: Tensor, *, masks_are_innocent: bool = False) -> bool:

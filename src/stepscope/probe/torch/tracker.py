@@ -8,9 +8,9 @@ for the script; inside them it runs for us.
 from __future__ import annotations
 
 import gc
-import sys
 from threading import get_ident
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
 import torch
@@ -18,10 +18,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from stepscope.probe import callsite
-from stepscope.probe.faults import contained
 from stepscope.probe.recorder import Recorder
 from stepscope.probe.records import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
+from stepscope.probe.torch.activations import Activations
 from stepscope.probe.torch.context import Context
+from stepscope.probe.torch.doors import door
 from stepscope.probe.torch.forward import Forward, ModelCall
 from stepscope.probe.torch.loaders import Loaders
 from stepscope.probe.torch.losses import Losses
@@ -34,102 +35,98 @@ from stepscope.probe.values import number
 FAILED = object()  # The result of a call that raised.
 
 _HANDOVER_SECONDS = 1.0
+_UNTIMED_PASSES = 12  # The way into and out of a batch's other wrappers, before and after their clock runs.
 
 Arguments = tuple[Any, ...]
 
-# The script's own modes and tensor subclasses must not see what we ask of its tensors.
-_door = contained("steps", torch._C.DisableTorchFunction)
+_door = door("steps")
 
 
 class Tracker:
     def __init__(self, recorder: Recorder, seconds_per_pass: float) -> None:
         self.faults = recorder.faults
         self.context = context = Context(recorder)
-        self.listening = True  # False where module calls need no look, which is the cheap case.
+        # Who looks at module calls. None is the cheap case, inside a model.
+        self.listener: Tracker | Activations | None = self
         self.passed = 0  # Module calls that went straight through.
+        self.in_backward = False
         self._seconds_per_pass = seconds_per_pass
         self._timeline = context.timeline
+        self._gap = context.gap
         self._loaders = Loaders(context)
-        self._origin = Origin(context)
         losses = Losses(context)
-        self._forward = Forward(context, losses, self._origin, self._loaders)
+        self._forward = Forward(context, losses, self._loaders)
+        self._origin = Origin(context, self._forward)
         self._updates = Updates(context, self._forward, losses, self._origin)
         self._thread: int | None = None
-        self._in_forward = self._in_backward = self._in_fetch = False
+        self._in_forward = self._in_fetch = False
         self._last_backward = -_HANDOVER_SECONDS
 
     def _begin(self) -> None:
         """Stop the script's clock, and end the step that its last update left open."""
-        self.context.gap.close()
         self._timeline.pause()
+        if self._gap.is_open:
+            self._gap.close()
         if self._updates.unsettled:
             self._updates.settle()
 
+    def rank(self) -> int | None:
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return torch.distributed.get_rank() if distributed else None
+
     def _become_worker(self) -> bool:
-        if torch.utils.data.get_worker_info() is not None:
+        if self._thread is not None or torch.utils.data.get_worker_info() is not None:
             return False
         recorder = self.context.recorder
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         recorder.record.about["torch"] = str(torch.__version__)
-        recorder.start(torch.distributed.get_rank() if distributed else None)
+        recorder.start(self.rank())
+        self.context.publisher.begin()
         self._thread = get_ident()
         if not self._timeline.batch.seconds[DATA]:
             self._timeline.forget_time()
         return True
 
-    def _is_ours(self) -> bool:
-        return get_ident() == self._thread or (self._thread is None and self._become_worker())
-
     @_door
     def enter_module(self, module: nn.Module, args: Arguments, kwargs: dict[str, Any]) -> object:
-        context, activations = self.context, self._forward.activations
-        if activations is not None:
-            context.gap.close()
-            return activations.enter(module) if is_eager() else None
+        context = self.context
         if not module._modules and not module._parameters:
             return None  # A loss or a transform, which the gap sees into.
         if not is_eager() or (context.compiled and isinstance(module, torch.fx.GraphModule)):
-            context.gap.close()
+            self._gap.close()
             return None
         layer = context.models.identify(module)
         if layer is None:
             return None
-        if not self._is_ours():
-            context.gap.close()
+        if get_ident() != self._thread and not self._become_worker():
+            self._gap.close()
             context.recorder.missed("model calls on other threads", "one thread per process is followed")
             return None
         self._begin()
         call = self._forward.begin(layer, module, args, kwargs)
-        self._in_forward, self.listening = True, self._forward.activations is not None
+        self._in_forward, self.listener = True, self._forward.activations
         self._timeline.resume(FORWARD)
         return call
 
     @_door
-    def leave_module(self, token: Any, module: nn.Module, output: object) -> None:
-        timeline, activations = self._timeline, self._forward.activations
-        if isinstance(token, ModelCall):
-            self._in_forward, self.listening = False, True
-            timeline.pause()
-            self._forward.end(token, output)
-            self.context.publisher.hidden_cost += self.passed * self._seconds_per_pass
-            self.passed = 0
-            timeline.resume(token.phase)
-        elif activations is not None:
-            self.context.gap.close()
-            timeline.pause()
-            activations.leave(token, module, output)
-            timeline.resume(FORWARD)
+    def leave_module(self, call: ModelCall, module: nn.Module, output: object) -> None:
+        timeline = self._timeline
+        timeline.pause()
+        self._in_forward, self.listener = False, self
+        self._forward.end(call, module, output)
+        timeline.batch.hidden += (self.passed + _UNTIMED_PASSES) * self._seconds_per_pass
+        self.passed = 0
+        timeline.resume(call.phase)
 
     @_door
     def before_fetch(self, args: Arguments, kwargs: dict[str, Any]) -> object:
-        if not self.listening or self._in_forward or self._thread not in (None, get_ident()):
+        if self.listener is not self or self._thread not in (None, get_ident()):
             return None
         self._begin()
         if self._thread is None:
             self._timeline.forget_time()
         self._timeline.before_fetch()
-        self._origin.forget()
-        self._in_fetch, self.listening = True, False
+        self._forward.calls = []
+        self._in_fetch, self.listener = True, None
         token = args[0], self._timeline.phase
         self._timeline.resume(DATA)
         return token
@@ -137,7 +134,7 @@ class Tracker:
     @_door
     def after_fetch(self, token: tuple[Any, int], result: object) -> None:
         source, phase = token
-        self._in_fetch, self.listening = False, True
+        self._in_fetch, self.listener = False, self
         self._timeline.pause()
         if result is FAILED:
             pass
@@ -149,19 +146,21 @@ class Tracker:
 
     @_door
     def before_backward(self, args: Arguments, kwargs: dict[str, Any]) -> object:
-        if self._in_backward:  # Tensor.backward calls autograd.backward, and so does a reentrant checkpoint.
-            return None
-        self.context.gap.close()
-        if self._in_fetch or not is_eager() or not (self._is_ours() or self._take_over()):
+        ours = get_ident() == self._thread
+        # What follows an eager forward pass is eager too.
+        eager = (ours and self._timeline.batch.grad and not self._in_forward) or is_eager()
+        if self._in_fetch or not eager or not (ours or self._become_worker() or self._take_over()):
+            self._gap.close()
             return None
         self._begin()
-        roots = args[0] if args else kwargs.get("tensors")
-        tensors = [roots] if isinstance(roots, Tensor) else roots if isinstance(roots, (list, tuple)) else []
-        self._forward.answered()
-        self._loaders.fed_training()
-        loss = self._updates.before_backward([tensor for tensor in tensors if isinstance(tensor, Tensor)])
-        token = loss, self._timeline.phase, self.listening
-        self._in_backward, self.listening = True, False
+        root = args[0] if args else kwargs.get("tensors")
+        if isinstance(root, (list, tuple)) and len(root) == 1:
+            root = root[0]
+        if self._loaders.latest is not None:
+            self._loaders.fed_training()
+        loss = self._updates.before_backward(root if isinstance(root, Tensor) else None)
+        token = loss, self._timeline.phase, self.listener
+        self.in_backward, self.listener = True, None
         self._timeline.resume(BACKWARD)
         return token
 
@@ -174,38 +173,43 @@ class Tracker:
 
     @_door
     def after_backward(self, token: Any, result: object) -> None:
-        loss, phase, listening = token
+        loss, phase, listener = token
+        if loss is not None and self.context.courier.busy:
+            self._updates.await_loss(loss)
         self._timeline.pause()
         self._last_backward = perf_counter()
         try:
             if result is not FAILED:
                 self._updates.after_backward(loss)
         finally:
-            self._in_backward, self.listening = False, listening
+            self.in_backward, self.listener = False, listener
         self._timeline.resume(phase)
 
     @_door
-    def before_optimizer(self, optimizer: Optimizer, has_closure: bool) -> None:
-        if self._in_backward:
+    def before_optimizer(self, optimizer: Optimizer, has_closure: bool, frame: FrameType) -> None:
+        if self.in_backward:
             self._updates.stepped_in_backward = True
-        elif is_eager() and (self._is_ours() if has_closure else get_ident() == self._thread):
-            self.context.gap.close()
+        elif (self._timeline.batch.backward or is_eager()) and (
+            get_ident() == self._thread or (has_closure and self._become_worker())
+        ):
             self._timeline.pause()
-            self._updates.before_step(optimizer, has_closure, next(callsite.frames(), None))
+            if self._gap.is_open:
+                self._gap.close()
+            self._updates.before_step(optimizer, has_closure, frame)
             self._timeline.resume(OPTIMIZER)
 
     @_door
     def after_optimizer(self) -> None:
-        if self._updates.stepping is not None and get_ident() == self._thread and not self._in_backward:
+        if self._updates.stepping is not None and get_ident() == self._thread and not self.in_backward:
             self._timeline.pause()
             ended = self._updates.after_step()
             self._timeline.resume(OPTIMIZER if not ended else FORWARD if self._in_forward else OTHER)
 
     @_door
     def before_clip(self, parameters: list[Tensor]) -> object:
-        if get_ident() != self._thread or self._in_backward:
+        if get_ident() != self._thread or self.in_backward or not (self._timeline.batch.backward or is_eager()):
             return None
-        self.context.gap.close()
+        self._gap.close()
         self._timeline.pause()
         self._updates.gradients.before_clip(parameters, self._updates.scaling.factor())
         token = parameters, self._timeline.phase
@@ -223,9 +227,9 @@ class Tracker:
     def before_scaler(self, args: Arguments, kwargs: dict[str, Any]) -> object:
         """Any of a loss scaler's methods, whose first argument is a loss or an optimizer."""
         values = (*args, *kwargs.values())
-        if get_ident() != self._thread or len(values) < 2 or not values[0].is_enabled():
+        if get_ident() != self._thread or len(values) < 2 or not values[0].is_enabled() or not is_eager():
             return None
-        self.context.gap.close()
+        self._gap.close()
         return values[0], values[1], self._updates.optimizer_steps
 
     @_door
@@ -262,7 +266,7 @@ class Tracker:
     def set_compiled(self, compiled: bool) -> None:
         self.context.compiled = compiled
         if compiled:
-            self.context.gap.close()
+            self._gap.close()
 
     @_door
     def adopt(self, objects: tuple[object, ...]) -> None:
@@ -273,7 +277,7 @@ class Tracker:
             if issubclass(type(found), Optimizer) and "state" in vars(found):
                 self._updates.updaters.of(found)
 
-    @contained("logged values")
+    @door("logged values")
     def log(self, values: dict[str, Any]) -> dict[str, Any]:
         """Record the tensors that are on an accelerator. Return the other values."""
         if torch.utils.data.get_worker_info() is not None:
@@ -301,8 +305,8 @@ class Tracker:
         return steps if under_way else max(steps - 1, 0)
 
     def finish(self) -> None:
-        self.context.gap.close()
-        self.listening = False
+        self._gap.close()
+        self.listener = None
         if self._thread is not None:
             self._finish()
 
@@ -314,8 +318,7 @@ class Tracker:
             self._updates.settle()
         self._timeline.finish()
         self.context.courier.poll(everything=True)
-        if "deepspeed" in sys.modules and not self._updates.optimizer_steps:
-            self.context.recorder.missed("DeepSpeed", "it keeps gradients and updates to itself")
+        self.context.publisher.wishes.declare_unmatched()
 
 
 def _innermost(optimizer: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,8 @@ class Updaters:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._optimizers: ByIdentity[Updater] = ByIdentity()
+        self._labels: dict[int, Label] = {}
+        self._labelled_step = -1
         self._serials = itertools.count(BY_HAND + 1)
 
     def of(self, optimizer: Optimizer) -> Updater:
@@ -45,20 +48,26 @@ class Updaters:
             reference = weakref.ref(optimizer)
 
             def parameters() -> list[Tensor]:
-                groups = getattr(reference(), "param_groups", ())
+                groups: Any = getattr(reference(), "param_groups", ())
+                if len(groups) == 1:
+                    return groups[0]["params"]  # type: ignore[no-any-return]
                 return [parameter for group in groups for parameter in group["params"]]
 
             updater = Updater(next(self._serials), type(optimizer).__name__, parameters)
             self._optimizers.set(optimizer, updater)
         return updater
 
+    def count(self) -> int:
+        return len(self._optimizers)
+
     def optimizers(self) -> list[Updater]:
         return self._optimizers.values()
 
     def labels(self, updater: Updater | None, parameters: list[Tensor]) -> list[Label]:
         """Name parameters after their models. One that belongs to none is named by its place."""
-        models = self._context.models
-        known = self._known_labels()
+        models, known = self._context.models, self._labels
+        if self._labelled_step != self._context.publisher.steps or not all(id(p) in known for p in parameters):
+            known = self._known_labels()
         unknown = [parameter for parameter in parameters if id(parameter) not in known]
         if unknown and updater is not None and not updater.searched_for_models:
             updater.searched_for_models = True
@@ -74,7 +83,12 @@ class Updaters:
         ]
 
     def _known_labels(self) -> dict[int, Label]:
-        return {id(p.tensor): p.label for model in self._context.models.alive() for p in model.parameters()}
+        self._labelled_step = self._context.publisher.steps
+        self._labels = {id(tensor): label for label, tensor in self.parameters_of(self._context.models.alive())}
+        return self._labels
+
+    def parameters_of(self, models: list[Model]) -> list[tuple[Label, Tensor]]:
+        return [parameter[:2] for model in models for parameter in model.parameters()]
 
 
 class ByHand:

@@ -20,7 +20,7 @@ from stepscope.probe.torch.gradients import Gradients
 from stepscope.probe.torch.losses import Losses
 from stepscope.probe.torch.origin import Origin
 from stepscope.probe.torch.scaling import Scaling
-from stepscope.probe.torch.tensors import readable
+from stepscope.probe.torch.tensors import single
 from stepscope.probe.torch.updaters import BY_HAND, ByHand, Updater, Updaters
 from stepscope.probe.torch.weights import Weights
 from stepscope.probe.values import Later, number
@@ -29,13 +29,15 @@ from stepscope.probe.values import Later, number
 class _Stepping:
     """An outermost `optimizer.step()` that is under way."""
 
-    def __init__(self, updater: Updater, frame: FrameType | None) -> None:
+    depth = 1
+    backward_passes = 0
+    inner: tuple[int, ...] = ()
+    has_read = False
+
+    def __init__(self, updater: Updater, frame: FrameType) -> None:
         self.updater = updater
         self.frame = frame
-        self.depth = 1
-        self.backward_passes = 0
-        self.inner: tuple[int, ...] = ()
-        self.has_read = False
+        self.parameters = updater.parameters()
 
 
 class Updates:
@@ -60,13 +62,14 @@ class Updates:
         self._watching_hand = False
         self._last_model: str | None = None
 
-    def before_backward(self, tensors: list[Tensor]) -> Loss | None:
+    def before_backward(self, tensor: Tensor | None) -> Loss | None:
         context = self._context
         batch, sampled = context.timeline.batch, context.publisher.sampled
         site = callsite.user_line()
         if sampled:
             self._forward.training_lines = callsite.user_lines()
-        tensor = self.scaling.before_backward(tensors[0] if len(tensors) == 1 else None)
+        if self.scaling.in_use:
+            tensor = self.scaling.before_backward(tensor)
         self._passes += 1
         self._clearing.before_backward(site)
         # An optimizer that stays silent for longer than ever before may have been compiled.
@@ -74,11 +77,12 @@ class Updates:
         if self._watching_hand:
             self._by_hand.aim(self._forward.trained, tensor, sampled)
         batch.backward = True
-        value = None if tensor is None or tensor.numel() != 1 else readable(tensor)
+        value = None if tensor is None or tensor.numel() != 1 else single(tensor)
         if tensor is None or value is None:
             context.recorder.missed("the loss of some steps", "backward was not called on a single number")
             return None
-        self._losses.before_backward(tensor)
+        if context.publisher.reads:
+            self._losses.before_backward(tensor)
         if self.stepping is not None and self.stepping.backward_passes:
             return None  # L-BFGS tries many points in one step, and returns the loss at the first.
         divided = self._passes > 1 and graph.unscaled_node(tensor)[1]
@@ -88,14 +92,16 @@ class Updates:
             context.courier.send()
         return loss
 
+    def await_loss(self, loss: Loss) -> None:
+        """Wait for the forward pass alone. The backward pass is queued behind it, so the device stays busy."""
+        if isinstance(loss.value, Later) and not self._origin.found:
+            self._context.courier.poll(loss.value)
+
     def after_backward(self, loss: Loss | None) -> None:
         context, stepping = self._context, self.stepping
-        if loss is not None and not self._origin.found:
-            if isinstance(loss.value, Later):
-                context.courier.poll(loss.value)  # Waits for the forward pass only: the backward is queued.
-            if not math.isfinite(number(loss.value)):
-                self._origin.in_loss(loss.site)
-        self._origin.forget()
+        if loss is not None and not self._origin.found and not math.isfinite(number(loss.value)):
+            self._origin.in_loss(loss.site)
+        self._forward.calls, self._forward.unanswered = [], 0
         if stepping is not None:
             stepping.backward_passes += 1
             if not stepping.has_read:
@@ -119,8 +125,8 @@ class Updates:
         if expected or (expected is None and self._passes == 1):
             parameters = by_hand.updater.parameters()
             self.gradients.read(by_hand.updater, parameters, self.scaling.factor())
-            if sampled:
-                self._weights.before_update(by_hand.updater, parameters)
+            if context.publisher.reads:
+                self._weights.before_update(by_hand.updater, parameters, self._forward.trained)
 
     def _expects_hand(self) -> bool | None:
         if self._context.timeline.is_doubtful():
@@ -150,16 +156,20 @@ class Updates:
             self._end_step()
 
     def _end_step(self) -> None:
-        timeline = self._context.timeline
-        alive = [updater.serial for updater in self.updaters.optimizers()]
-        self._weights.discard()
+        context, timeline = self._context, self._context.timeline
+        updaters = timeline.step.updaters
+        gone = timeline.leader not in updaters and all(timeline.leader != u.serial for u in self.updaters.optimizers())
+        if self._weights.pending:
+            self._weights.discard()
         self._passes, self.unsettled, self._forward.trained = 0, False, []
         if timeline.step.model is None and timeline.batch.model is None:
             timeline.step.model = next((s.label.model for s in timeline.step.summaries), self._last_model)
         self._last_model = timeline.batch.model or timeline.step.model
-        timeline.end_step(timeline.leader not in alive, timeline.step.updaters == (BY_HAND,))
+        timeline.end_step(gone, updaters == (BY_HAND,))
+        if context.courier.accelerator is not None:
+            context.choose_clock()
 
-    def before_step(self, optimizer: Optimizer, has_closure: bool, frame: FrameType | None) -> None:
+    def before_step(self, optimizer: Optimizer, has_closure: bool, frame: FrameType) -> None:
         updater, stepping = self.updaters.of(optimizer), self.stepping
         if stepping is not None and any(frame is stepping.frame for frame in callsite.frames()):
             stepping.depth += 1
@@ -186,11 +196,12 @@ class Updates:
 
     def _read(self, stepping: _Stepping) -> None:
         stepping.has_read = True
-        updater = stepping.updater
-        parameters = updater.parameters()
-        self.gradients.read(updater, parameters, self.scaling.factor((updater.serial,)))
-        if self._context.publisher.sampled:
-            self._weights.before_update(updater, parameters)
+        updater, parameters = stepping.updater, stepping.parameters
+        self.gradients.read(
+            updater, parameters, self.scaling.factor((updater.serial,)) if self.scaling.in_use else None
+        )
+        if self._context.publisher.reads:
+            self._weights.before_update(updater, parameters, self._forward.trained)
 
     def after_step(self) -> bool:
         """Return whether this ended the outermost `step()`."""
@@ -202,27 +213,29 @@ class Updates:
             return False
         self.stepping = None
         self.optimizer_steps += 1
-        if self._context.publisher.sampled:
+        if self._weights.pending:
             self._weights.after_update()
+        if self._context.publisher.sampled:
             self._coverage.check(self._forward.trained, stepping.updater)
-        self._updated(stepping.updater, stepping.inner)
+        self._updated(stepping.updater, stepping.parameters, stepping.inner)
         return True
 
     def skipped(self, optimizer: Optimizer) -> None:
         """A loss scaler found an overflow, and did not call the optimizer."""
         self._note_rate(optimizer)
         self._context.timeline.step.skipped = 1.0
-        self._updated(self.updaters.of(optimizer), ())
+        updater = self.updaters.of(optimizer)
+        self._updated(updater, updater.parameters(), ())
 
-    def _updated(self, updater: Updater, inner: tuple[int, ...]) -> None:
+    def _updated(self, updater: Updater, parameters: list[Tensor], inner: tuple[int, ...]) -> None:
         step = self._context.timeline.step
-        self._clearing.after_update(updater, updater.parameters(), True)
+        self._clearing.after_update(updater, parameters, True)
         self._usual_passes = max(self._usual_passes, self._passes, 1)
         self._watching_hand = False
         step.updaters += (updater.serial, *inner)
         # Another optimizer may yet step on the same gradients. The step stays open until that is known.
         self.unsettled = True
-        if all(each.serial in step.updaters for each in self.updaters.optimizers()):
+        if self.updaters.count() == 1 or all(each.serial in step.updaters for each in self.updaters.optimizers()):
             self._end_step()
 
     def _describe(self, updater: Updater, optimizer: Optimizer) -> None:

@@ -1,0 +1,93 @@
+"""Turn finished steps and batches into rows. This runs on the writer's thread, many steps at a time."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+
+from stepscope.format.rows import Row, ScalarRow, StepRow
+from stepscope.probe.records import OURS, Batch, Loss, Span, Step
+from stepscope.probe.values import number
+
+Tables = dict[str, list[Row]]
+
+
+def of_step(step: Step, tables: Tables) -> None:
+    own = step.losses[: step.own_losses] if step.own_losses else step.losses
+    ended = _wall_time(step)
+    by_site = of_losses(step, tables, ended)
+    loss = sum((_by_site(own) if step.own_losses else by_site).values()) if own else None
+    norm = math.hypot(*[number(n) / (1.0 if s is None else number(s) or math.nan) for n, s in step.norms])
+    non_finite = (
+        step.non_finite
+        or not math.isfinite(sum(by_site.values()))
+        or (math.isnan(norm) and step.loss_scale is None)  # An infinite norm may be its own overflow.
+    )
+    row = StepRow(
+        "train",
+        step.index,
+        step.index,
+        ended,
+        step.model,
+        own[0].site if own else None,
+        loss,
+        non_finite,
+        None if step.lr is None else number(step.lr),
+        norm if step.norms and step.norm_is_whole else None,
+        None if step.loss_scale is None else number(step.loss_scale),
+        number(step.skipped) != 0,
+        step.batches,
+        step.memory,
+        *_milliseconds(step),
+    )
+    tables["steps"].append(row)
+
+
+def of_losses(step: Step, tables: Tables, ended: float | None = None) -> dict[str | None, float]:
+    by_site = _by_site(step.losses)
+    for site, value in by_site.items():
+        tables["scalars"].append(ScalarRow("train", step.index, ended or time.time(), f"loss@{site}", value))
+    return by_site
+
+
+def of_batch(batch: Batch, tables: Tables) -> None:
+    loss, ended = None if batch.loss is None else number(batch.loss), _wall_time(batch)
+    source = batch.source if batch.dataset_size is None else f"{batch.source} ({batch.dataset_size:,} samples)"
+    non_finite = loss is not None and not math.isfinite(loss)
+    row = StepRow(
+        batch.mode, batch.index, batch.train_step, ended, batch.model, source, loss, non_finite,
+        None, None, None, False, 1, batch.memory, *_milliseconds(batch),
+    )  # fmt: skip
+    tables["steps"].append(row)
+    if loss is not None:
+        name = f"loss@{batch.loss_site or batch.source}"
+        tables["scalars"].append(ScalarRow(batch.mode, batch.index, ended, name, loss))
+
+
+def _wall_time(span: Span) -> float:
+    return time.time() - (time.perf_counter() - span.end)
+
+
+def _milliseconds(span: Span) -> tuple[float, float, float, float, float, float, float]:
+    """The duration, then each phase. Whole microseconds are as much as the clock knows, and cheap to write."""
+    seconds = span.seconds
+    longest = seconds.index(max(seconds[:OURS]))
+    moved = min(span.hidden, seconds[longest])
+    seconds[longest] -= moved
+    seconds[OURS] += moved
+    data, forward, backward, optimizer, other, ours = [int(part * 1e6) / 1e3 for part in seconds]
+    return int(sum(seconds) * 1e6) / 1e3, data, forward, backward, optimizer, other, ours
+
+
+def _by_site(losses: Sequence[Loss]) -> dict[str | None, float]:
+    """Each call site's loss over a step: the mean of its micro-batches, whoever did the dividing."""
+    if len(losses) == 1:
+        return {losses[0].site: number(losses[0].value)}
+    parts: dict[str | None, list[Loss]] = {}
+    for loss in losses:
+        parts.setdefault(loss.site, []).append(loss)
+    return {
+        site: sum(number(loss.value) for loss in part) / (1 if any(p.divided for p in part) else len(part))
+        for site, part in parts.items()
+    }

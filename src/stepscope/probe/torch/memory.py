@@ -1,0 +1,38 @@
+"""A tensor in the host's memory as a NumPy array, on which small reductions cost a fraction of torch's.
+
+`Tensor.numpy()` would forbid resizing the tensor's storage ever after, which sharding and `out=` rely on.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("float32", "float64", "int64", "int32", "uint8", "bool")}
+
+
+@functools.lru_cache(maxsize=1024)
+def _buffer_at(size: int) -> Any:
+    return (ctypes.c_char * size).from_address
+
+
+def view_of(tensor: Tensor) -> NDArray[Any] | None:
+    """A flat view that is valid only until the script runs again, or None for any but the plainest tensor."""
+    dtype = _DTYPES.get(tensor.dtype)
+    if dtype is None or type(tensor) not in PLAIN_TYPES or not tensor.is_cpu:
+        return None
+    try:
+        address = tensor.data_ptr()
+        if not address or not tensor.is_contiguous() or tensor.is_nested or tensor.is_neg():
+            return None
+    except RuntimeError:  # It is sparse or inside a transform, and has no storage of its own.
+        return None
+    return np.frombuffer(_buffer_at(tensor.nbytes)(address), dtype)

@@ -9,6 +9,10 @@ PYTHON ?= $(call find_python,sys.hexversion >= 0x030B0000,python3.11 python3 pyt
 OLD_PYTHON ?= $(call find_python,sys.hexversion >> 16 == 0x0309,python3.9 $(PYENV_ROOT)/versions/3.9*/bin/python)
 TORCH ?= torch==2.13.0
 PYTEST_ARGS ?=
+BENCH_ARGS ?=
+NEW_PYTHON ?= $(call find_python,sys.hexversion >> 16 == 0x030D,python3.13 $(PYENV_ROOT)/versions/3.13*/bin/python)
+# Each is a Python and a torch.
+VERSIONS ?= 3.11-2.11.0 3.11-2.14.1 3.13-2.13.0
 
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
@@ -17,11 +21,13 @@ PIP := -m pip install --quiet --disable-pip-version-check
 BASE := .venv/.base
 DEMO := .venv/.demo
 DEV := .venv/.dev
+FRAMEWORKS := .venv/.frameworks
+SMDEBUG := .venv-smdebug/.installed
 OLD := .venv-py39/.numpy
 
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
-.PHONY: help demo test test-old-python old-python lint format docs clean
+.PHONY: help demo test test-frameworks test-versions bench test-old-python old-python lint format docs clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-17s %s\n", $$1, $$2 }' Makefile
@@ -32,6 +38,16 @@ demo: $(DEMO) ## Diagnose a small training that has a planted bug
 test: $(DEV) ## Run the tests. Those that lack Python 3.9 or Chromium skip, unless CI is set
 	$(if $(OLD_PYTHON),@$(MAKE) --no-print-directory old-python)
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+
+test-frameworks: $(FRAMEWORKS) ## Test Hugging Face, Lightning, TensorBoard and wandb for real
+	$(BIN)/pytest -n 2 tests/frameworks $(PYTEST_ARGS)
+
+test-versions: $(VERSIONS:%=.venv-%/.installed) ## Test the probe on other versions of torch and Python. Needs 20 GB
+	for version in $(VERSIONS); do \
+		.venv-$$version/bin/pytest -q -n 2 tests/probe tests/rules/test_on_training.py $(PYTEST_ARGS) || exit 1; done
+
+bench: $(FRAMEWORKS) $(if $(findstring --quick,$(BENCH_ARGS)),,$(SMDEBUG)) ## Print the tables of docs/performance.md
+	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)
 
 test-old-python: $(DEV) $(OLD) ## Run the probe on Python 3.9
 	$(BIN)/pytest tests/test_packaging.py -k python_3_9 $(PYTEST_ARGS)
@@ -70,6 +86,22 @@ $(DEMO): pyproject.toml $(BASE)
 $(DEV): pyproject.toml $(BASE)
 	$(BIN)/python $(PIP) --editable '.[demo,dev]'
 	@touch $(DEMO) $@
+
+$(FRAMEWORKS): $(DEV)
+	$(BIN)/python $(PIP) --editable '.[frameworks]' '$(TORCH)'
+	@touch $@
+
+# smdebug pins old packages and fails to declare others, so it gets an environment of its own.
+$(SMDEBUG):
+	$(PYTHON) -m venv .venv-smdebug
+	.venv-smdebug/bin/python $(PIP) '$(TORCH)' smdebug==1.0.34 'numpy<2' pandas psutil requests six
+	@touch $@
+
+.venv-%/.installed: pyproject.toml
+	$(if $(filter 3.13-%,$*),$(or $(NEW_PYTHON),$(error No Python 3.13 was found. Name one: NEW_PYTHON=...)),$(PYTHON)) \
+		-m venv $(@D)
+	$(@D)/bin/python $(PIP) 'torch==$(lastword $(subst -, ,$*))' --editable '.[demo,dev]'
+	@touch $@
 
 # The oldest Python and NumPy that the probe supports, and nothing of ours.
 $(OLD):

@@ -22,11 +22,11 @@ class Figure(NamedTuple):
         return f"{median}{unit} ({low} to {high})"
 
 
-def cpu_seconds(action, clock=time.process_time):
-    """CPU time leaves out what other processes take. By default it counts every thread of this one."""
-    started = clock()
+def cpu_seconds(action):
+    """This thread's CPU time, which leaves out what other processes take."""
+    started = time.thread_time()
     action()
-    return clock() - started
+    return time.thread_time() - started
 
 
 def alternate(sides, rounds, turns):
@@ -39,4 +39,13 @@ def alternate(sides, rounds, turns):
             for name in names:
                 totals[name] += sides[name]() / turns
         means.append(totals)
+    return means
+
+
+def with_background(sides, turns, watched_steps):
+    """One round of "plain" and "watched". What other threads use meanwhile is charged to the watched steps."""
+    before = time.process_time() - time.thread_time()
+    (means,) = alternate(sides, 1, turns)
+    means["background"] = (time.process_time() - time.thread_time() - before) / watched_steps
+    means["watched"] += means["background"]
     return means

@@ -6,7 +6,7 @@ import sys
 import tempfile
 
 import torch
-from alternation import alternate, cpu_seconds
+from alternation import alternate, cpu_seconds, with_background
 from workloads import Training
 
 
@@ -61,7 +61,7 @@ def measure(peer, workload, rounds):
         plain, watched = Training(workload).step, globals()[peer](Training(workload), folder)
         sides = {"plain": lambda: cpu_seconds(plain), "watched": lambda: cpu_seconds(watched)}
         alternate(sides, 1, 2)
-        return alternate(sides, rounds, 2)
+        return [with_background(sides, 4, 4) for _ in range(rounds)]
 
 
 if __name__ == "__main__":

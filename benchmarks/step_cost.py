@@ -4,7 +4,7 @@ import contextlib
 import tempfile
 import time
 
-from alternation import alternate, cpu_seconds
+from alternation import cpu_seconds, with_background
 from workloads import Training
 
 from stepscope.format.layout import Manifest, create_run
@@ -24,7 +24,9 @@ def switchable(**settings):
         @contextlib.contextmanager
         def watching():
             patches.install()
+            # The time in between is part of no step.
             patches.tracker.context.timeline.forget_time()
+            patches.tracker._routine._since = time.perf_counter()
             yield
             patches.remove()
 
@@ -43,7 +45,7 @@ def added_time(workload, rounds, round_seconds, **settings):
 
     def turn():
         training.step()  # Patching makes the interpreter forget what it has specialised.
-        return cpu_seconds(lambda: [training.step() for _ in range(steps)], time.thread_time) / steps
+        return cpu_seconds(lambda: [training.step() for _ in range(steps)]) / steps
 
     with switchable(**settings) as (session, watching):
         publisher = session._torch.tracker.context.publisher
@@ -53,14 +55,10 @@ def added_time(workload, rounds, round_seconds, **settings):
                 return turn()
 
         with watching():
-            while publisher.steps < (10 if settings else max(150, 60 * steps)):  # Past the dense opening.
+            # The steady state begins when the opening's second is spent, and one sample in each doubling fits.
+            publisher.budget._opening = 0.0
+            while publisher.steps < (10 if settings else max(260, 60 * steps)):
                 training.step()
-        turns, measured = max(round(round_seconds / (turn() * steps)), 2), []
-        for _ in range(rounds):
-            first_step, before = publisher.steps, time.process_time() - time.thread_time()
-            (means,) = alternate({"plain": turn, "watched": watched_turn}, 1, turns)
-            background = time.process_time() - time.thread_time() - before
-            means["background"] = background / (publisher.steps - first_step)
-            means["watched"] += means["background"]
-            measured.append(means)
-        return measured
+        turns = max(round(round_seconds / (turn() * steps)), 2)
+        sides = {"plain": turn, "watched": watched_turn}
+        return [with_background(sides, turns, turns * (steps + 1)) for _ in range(rounds)]

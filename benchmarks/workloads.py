@@ -39,12 +39,17 @@ class _Gpt(nn.Module):
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary)
 
     def forward(self, tokens):
-        x = self.tokens(tokens) + self.places(torch.arange(tokens.shape[1], device=tokens.device))
+        x = self.tokens(tokens) + self.places(torch.arange(tokens.shape[1]))
         return self.head(self.norm(self.blocks(x))).flatten(0, 1)
 
 
 def _gpt():
     return _Gpt(), torch.randint(256, (8, 64)), torch.randint(256, (8 * 64,))
+
+
+def _stack(depth):
+    layers = [nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(depth)]
+    return nn.Sequential(*layers), torch.randn(64, 64), torch.randint(10, (64,))
 
 
 WORKLOADS = {"MLP": _mlp, "CNN": _cnn, "GPT": _gpt}
@@ -53,9 +58,10 @@ WORKLOADS = {"MLP": _mlp, "CNN": _cnn, "GPT": _gpt}
 class Training:
     """Labels are drawn anew at each step, so nothing is learnt and the steps stay alike however many are run."""
 
-    def __init__(self, name, device="cpu"):
+    def __init__(self, name):
+        """`name` is that of a workload, or the number of layers of a plain stack."""
         torch.manual_seed(0)
-        self.model, self.inputs, self.labels = (part.to(device) for part in WORKLOADS[name]())
+        self.model, self.inputs, self.labels = _stack(name) if isinstance(name, int) else WORKLOADS[name]()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5)
 
     def step(self):

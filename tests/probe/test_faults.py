@@ -1,12 +1,13 @@
 """An exception in any hook of ours costs one feature and one warning. The training is none the wiser."""
 
-import functools
 import importlib
 import pkgutil
+import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
+from support.accelerator import simulate_accelerator
 from support.commands import warnings_in
 from support.recording import record
 from support.training import data, fingerprint, mlp
@@ -80,6 +81,19 @@ def training_that_reaches_every_hook(nan_in_loss=False):
     return state
 
 
+def logging_through_tensorboard():
+    writer = SummaryWriter()
+    writer.add_scalar("answer", 42)
+    return writer.logged
+
+
+class SummaryWriter:
+    def add_scalar(self, tag, scalar_value):
+        self.logged = scalar_value
+
+    add_scalars = add_scalar
+
+
 @pytest.fixture(scope="module")
 def plain():
     return training_that_reaches_every_hook()
@@ -90,8 +104,15 @@ def test_an_exception_in_a_hook_is_contained(name, plain, monkeypatch, capsys):
     hook = HOOKS[name]
     monkeypatch.setattr(hook.__wrapped__, "__code__", injected.__code__)
 
-    training = functools.partial(training_that_reaches_every_hook, name == "Origin.in_loss")
-    watched = record(training, faults_expected=True, stats_every=1)
+    monkeypatch.setitem(sys.modules, "tensorboardX.writer", sys.modules[__name__])
+    if name.startswith("Stopwatch"):
+        simulate_accelerator(monkeypatch)
+
+    def training():
+        assert logging_through_tensorboard() == 42
+        return training_that_reaches_every_hook(name == "Origin.in_loss")
+
+    watched = record(training, faults_expected=True, stats_every=1, save=["biases"])
 
     assert watched.result == plain
     assert warnings_in(capsys.readouterr().err) == [

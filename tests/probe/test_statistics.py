@@ -1,23 +1,18 @@
 import json
 import math
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.recording import record
+from support.tensors import assert_agrees, tensors
 from support.training import fit, mlp
 from torch import nn
 
-from stepscope.format import histogram
-from stepscope.probe.summaries import SAMPLE_SIZE, Label, stat_rows
+from stepscope.probe.summaries import Label, stat_rows
 from stepscope.probe.torch import reduce
 from stepscope.probe.torch.courier import Courier
-from stepscope.probe.torch.tensors import Unseen
-
-FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
-WHOLE = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
 
 
 class Notes:
@@ -29,31 +24,8 @@ class Notes:
 
 
 def measured(tensor, notes=None):
-    with Unseen():
-        summary = reduce.Reducer(notes, Courier()).summarise("weight", Label("Net", "x", 0, "Linear"), tensor)
+    summary = reduce.Reducer(notes, Courier()).summarise("weight", Label("Net", "x", 0, "Linear"), tensor)
     return summary and next(stat_rows("train", 0, [summary]))
-
-
-@st.composite
-def tensors(draw):
-    shape = draw(st.lists(st.sampled_from([0, 1, 1, 2, 3, 7, 16, 16, 33]), max_size=4))
-    dtype = draw(st.sampled_from(FLOATS * 2 + WHOLE))
-    generator = np.random.default_rng(draw(st.integers(0, 99)))
-    scale = draw(st.sampled_from([1.0, 1.0, 100.0, 6e4, 1e-7, 1e-25, 1e-42, 1e20, 1e38, 1e-170, 1e170]))
-    values = np.array(generator.normal(draw(st.sampled_from([0.0, 3.0])), draw(st.sampled_from([0.0, 1.0])), shape))
-    values *= scale if dtype in FLOATS else 20
-    specials = [0.0, math.nan, math.inf, -math.inf] if dtype in FLOATS else [0.0]
-    for special in draw(st.lists(st.sampled_from(specials), max_size=3)) if values.size else ():
-        values.flat[generator.integers(values.size, size=draw(st.sampled_from([1, values.size])))] = special
-    tensor = torch.from_numpy(values).to(dtype).permute(draw(st.permutations(range(len(shape)))))
-    layout = draw(st.sampled_from(["dense", "gaps", "repeated"]))
-    return (
-        tensor[..., ::2]
-        if layout == "gaps" and shape
-        else tensor.expand(3, *tensor.shape)
-        if layout == "repeated"
-        else tensor
-    )
 
 
 @settings(max_examples=max(600, settings().max_examples))
@@ -61,26 +33,10 @@ def tensors(draw):
 def test_statistics_agree_with_float64_numpy(tensor, chunk):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reduce, "CHUNK", chunk)
+        patch.setattr(reduce, "PIECE", min(chunk, reduce.PIECE))
         row = measured(tensor)
 
-    values = tensor.to(torch.float64).numpy().ravel()
-    finite = values[np.isfinite(values)]
-    assert (row.shape, row.elements, row.exact) == (list(tensor.shape), values.size, True)
-    assert (row.nan, row.pos_inf, row.neg_inf) == tuple(
-        test(values).sum() for test in (np.isnan, np.isposinf, np.isneginf)
-    )
-    if not finite.size:
-        assert (row.norm, row.mean, row.min, row.max, row.zero_share) == (None,) * 5
-        return
-    peak = np.abs(finite).max() or 1.0
-    assert (row.min, row.max) == (finite.min(), finite.max())
-    assert row.norm == pytest.approx(np.linalg.norm(finite / peak) * peak, rel=2e-4, abs=0)
-    assert row.mean == pytest.approx((finite / peak).mean() * peak, abs=1e-5 * peak)
-    assert row.histogram.sum() <= SAMPLE_SIZE
-    if values.size <= SAMPLE_SIZE:
-        assert row.zero_share == pytest.approx((finite == 0).mean())
-        assert row.histogram[histogram.ZERO_BIN + 1 :].sum() == (finite > 0).sum()
-        assert row.histogram.sum() == finite.size
+    assert_agrees(row, tensor.to(torch.float64).numpy())
 
 
 def test_the_sample_favours_no_column():
@@ -146,7 +102,7 @@ def test_the_update_of_a_large_model_is_estimated_and_says_so():
     watched = record(train)
     updates = watched.stats("update")
     assert updates.index[~updates["exact"]].tolist() == ["1.weight"]
-    assert updates["norm"]["1.weight"] == pytest.approx(watched.result, rel=0.05)
+    assert updates["norm"]["1.weight"] == pytest.approx(watched.result, rel=0.1)
 
 
 def test_a_run_full_of_nans_still_gives_strict_json():

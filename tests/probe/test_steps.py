@@ -76,7 +76,23 @@ def test_accumulation_makes_one_step_with_the_mean_loss(divided):
     assert watched.stats("activation", 1).index.is_unique and watched.stats("gradient", 0).index.is_unique
 
 
-def test_the_norm_is_from_before_clipping():
+def clip_in_parts(parameters, limit):
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+    for part in (parameters[:2], parameters[2:]):
+        nn.utils.clip_grads_with_norm_(part, limit, norm)
+
+
+@pytest.mark.parametrize(
+    "clip",
+    [
+        nn.utils.clip_grad_norm_,  # Taken before we attach.
+        clip_in_parts,
+        lambda parameters, limit: nn.utils.clip_grad_norm_(parameters, limit, norm_type="inf"),
+        lambda parameters, limit: nn.utils.clip_grad_value_(parameters, limit),
+    ],
+    ids=["by norm", "in parts", "by another norm", "by value"],
+)
+def test_the_norm_is_from_before_clipping(clip):
     def train():
         model = mlp()
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -84,12 +100,15 @@ def test_the_norm_is_from_before_clipping():
         for inputs, labels in batches(6):
             optimizer.zero_grad()
             F.cross_entropy(model(inputs), labels).backward()
-            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 1e-3).item())
+            norms.append(gradient_norm(model))
+            clip(list(model.parameters()), 1e-3)
             optimizer.step()
         return norms
 
     watched = record(train, stats_every=5)
-    assert watched.steps()["grad_norm"].tolist() == pytest.approx(watched.result)
+    known = watched.steps()["grad_norm"].dropna()
+    assert known.tolist() == pytest.approx([watched.result[step] for step in known.index], rel=1e-5)
+    assert len(known) >= (6 if clip in (nn.utils.clip_grad_norm_, clip_in_parts) else 2)
     assert (watched.stats("gradient", 5)["norm"] ** 2).sum() ** 0.5 == pytest.approx(watched.result[5], rel=1e-5)
 
 

@@ -122,8 +122,6 @@ def test_training_goes_on_when_the_monitor_is_killed_and_still_gets_its_report()
         assert job.wait() == 3
     (warning,) = warnings_in(job.stderr)
     assert "the monitor died" in warning
-        "stepscope: the disk under run does not answer, so the end of the run is missing."
-    ]
     assert "exited with code 3" in Path("run/report.html").read_text()
     assert list(open_run("run").scalars()["name"]) == ["finished"]
 

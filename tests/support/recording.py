@@ -10,6 +10,7 @@ from stepscope.format.settings import Settings
 from stepscope.probe.session import Session
 from stepscope.rules.engine import diagnose
 from stepscope.store.reader import Store
+from stepscope.views.overview import Overview
 
 
 @contextlib.contextmanager
@@ -39,6 +40,11 @@ class Recorded(NamedTuple):
     @property
     def outcomes(self):
         return diagnose(Store(self.run.path)).rules
+
+    @property
+    def unobserved(self):
+        store = Store(self.run.path)
+        return Overview(store, diagnose(store)).unobserved
 
     @property
     def alarms(self):

@@ -7,9 +7,11 @@ import json
 import math
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+_PIECES_AT_ONCE = 256
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
@@ -39,15 +41,31 @@ def _draft(path: Path) -> Iterator[Path]:
             draft.unlink()
 
 
-def replace_file(path: Path, content: str | bytes | Iterable[bytes], *, durable: bool = False) -> None:
+def replace_file(path: Path, content: str | bytes, *, durable: bool = False) -> None:
     """Write `path` in one move. `durable` waits for the disk, for a file whose source is deleted next."""
     with _draft(path) as draft:
         with draft.open("wb") as file:
-            content = content.encode("utf-8", "replace") if isinstance(content, str) else content
-            file.writelines([content] if isinstance(content, bytes) else content)
+            file.write(content.encode("utf-8", "replace") if isinstance(content, str) else content)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
+        os.replace(draft, path)
+
+
+def replace_with_pieces(path: Path, pieces: Sequence[Any], on_progress: Callable[[], object]) -> None:
+    """Write buffers in few calls: each time that a thread takes the GIL back, it holds up the others."""
+    left = [view.cast("B") for piece in pieces if (view := memoryview(piece)).nbytes]
+    with _draft(path) as draft:
+        with draft.open("wb", buffering=0) as file:
+            done = 0
+            while done < len(left):
+                written = os.writev(file.fileno(), left[done : done + _PIECES_AT_ONCE])
+                on_progress()
+                while done < len(left) and written >= len(left[done]):
+                    written -= len(left[done])
+                    done += 1
+                if written:
+                    left[done] = left[done][written:]
         os.replace(draft, path)
 
 

@@ -7,6 +7,7 @@ payload is the length of a JSON header, the header, and the raw arrays that the 
 from __future__ import annotations
 
 import json
+import math
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
@@ -59,7 +60,10 @@ def encode_frame(worker: str, attempt: int, rows: Mapping[str, Sequence[Row]]) -
     for table, table_rows in rows.items():
         columns = tables[table] = {}
         for name, values in zip(TABLES[table]._fields, zip(*table_rows)):
-            if isinstance(values[0], np.ndarray):
+            # Floats are far cheaper to write raw than as text.
+            if isinstance(values[0], np.ndarray) or (
+                type(values[0]) is float and len(values) > 4 and None not in values
+            ):
                 block = np.array(values)
                 columns[name] = {"dtype": block.dtype.str, "shape": block.shape, "offset": len(arrays)}
                 arrays += block.tobytes()
@@ -110,7 +114,6 @@ def _decode_frame(data: bytes, start: int) -> tuple[Frame, int] | None:
     for columns in header["tables"].values():
         for name, column in columns.items():
             if isinstance(column, dict):
-                rows, width = column["shape"]
-                flat = np.frombuffer(payload, column["dtype"], rows * width, arrays + column["offset"])
-                columns[name] = flat.reshape(rows, width)
+                flat = np.frombuffer(payload, column["dtype"], math.prod(column["shape"]), arrays + column["offset"])
+                columns[name] = flat.reshape(column["shape"])
     return Frame(header["worker"], header["attempt"], header["tables"]), end

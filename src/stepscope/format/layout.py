@@ -72,6 +72,7 @@ class RunFolder:
         self.live = self.path / "live"
         self.tables = self.path / "tables"
         self.tensors = self.path / "tensors"
+        self.stop_request = self.path / "control" / "stop.json"
         self.logs = self.path / "logs"
         self.findings = self.path / "findings.json"
         self.report = self.path / "report.html"

@@ -21,6 +21,8 @@ class Settings:
     disk_budget_gb: float = 2.0
     system_interval: float = 0.5
     nan_replay: bool = True
+    nan_scene: bool = True
+    stop_on: list[str] = field(default_factory=list)
     ignore: list[str] = field(default_factory=list)
     rules: dict[str, dict[str, Any]] = field(default_factory=dict)
 
@@ -32,6 +34,8 @@ class Settings:
         self.selections()
         self._need("system_interval", _within(self.system_interval, 0.1, 60), "from 0.1 to 60 (seconds)")
         self._need("nan_replay", isinstance(self.nan_replay, bool), "true or false")
+        self._need("nan_scene", isinstance(self.nan_scene, bool), "true or false")
+        self._need("stop_on", _is_texts(self.stop_on), 'a list of rules or severities, such as ["non_finite"]')
         self._need("ignore", _is_texts(self.ignore), 'a list of rule names, such as ["overfit"]')
         tables = isinstance(self.rules, dict) and all(isinstance(t, dict) for t in self.rules.values())
         self._need("rules", tables, "one table of parameters per rule, such as [rules.overfit]")

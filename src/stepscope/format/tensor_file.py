@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,8 +83,8 @@ def list_files(folder: RunFolder) -> list[TensorFile]:
     return sorted(files, key=lambda file: (file.attempt, file.step, file.mode, len(file.worker), file.worker))
 
 
-def encode(entries: Sequence[Entry], blocks: dict[str, Block], more: dict[str, str] | None = None) -> Iterator[Any]:
-    """The pieces of a file, in order. A sparse tensor has a second block, under its key and ":indices"."""
+def encode_header(entries: Sequence[Entry], blocks: dict[str, Block], more: dict[str, str] | None = None) -> bytes:
+    """The blocks follow it, in order. A sparse tensor has a second one, under its key and ":indices"."""
     described = [{**entry._asdict(), "block_shape": list(blocks[entry.key].shape)} for entry in entries]
     header: dict[str, Any] = {"__metadata__": {"stepscope": json.dumps(described), **(more or {})}}
     offset = 0
@@ -95,8 +95,7 @@ def encode(entries: Sequence[Entry], blocks: dict[str, Block], more: dict[str, s
         offset += size
     text = json.dumps(header, separators=(",", ":")).encode("ascii")
     text += b" " * (-len(text) % 8)
-    yield _LENGTH.pack(len(text)) + text
-    yield from (block.data.data for block in blocks.values())
+    return _LENGTH.pack(len(text)) + text
 
 
 def read_header(path: Path) -> tuple[list[Entry], dict[str, Place], dict[str, str]]:

@@ -12,7 +12,7 @@ from stepscope.format.settings import Settings
 
 OPENING_SECONDS = 1.0
 FLOOR_SECONDS_PER_PERCENT = 150e-6  # A step this short is allowed more than its share.
-MARGIN = 0.7  # Some of our cost, such as evicted caches, escapes our own clock.
+MARGIN = 0.7  # Some of our cost, such as the script's evicted caches, escapes our own clock.
 LEAST_FOR_SAMPLES = 0.12  # Of the allowance, however much the vitals take.
 PLAN_STEPS = 32
 
@@ -33,8 +33,8 @@ class Budget:
         self._alarmed = False
         self._next_alarm, self._alarm_pause = 0, 2
 
-    def pay(self, step: int, seconds: float, cost: float, sampled: bool) -> None:
-        """Account for a finished step that took `seconds`, of which `cost` were ours."""
+    def pay(self, step: int, seconds: float, cost: float, sampled: bool, steps: int = 1) -> None:
+        """Account for finished steps that took `seconds`, of which `cost` were ours."""
         self._elapsed += seconds
         if sampled:
             self._opening -= cost
@@ -42,10 +42,10 @@ class Budget:
             self._step_seconds = seconds - cost
             self._plan(step)
         else:
-            self._steps += 1
+            self._steps += steps
             self._seconds += seconds
             self._cost += cost
-            if self._steps >= PLAN_STEPS:
+            if self._steps >= min(PLAN_STEPS, step // 4):
                 self._plan(step)
 
     def _plan(self, step: int) -> None:
@@ -76,6 +76,9 @@ class Budget:
     def takes_sample(self, step: int) -> bool:
         alarmed, self._alarmed = self._alarmed, False
         return alarmed or step % self.stride == 0
+
+    def steps_in(self, seconds: float) -> int:
+        return int(seconds / max(self._step_seconds, 1e-6))
 
     def affords_samples(self, every: int) -> bool:
         """Whether steps that are this far apart may be sampled as well."""

@@ -49,9 +49,9 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def user_line() -> str | None:
+def user_line(depth: int = 1) -> str | None:
     """The innermost `file:line` of the user's code, or of the caller where all of the code is installed."""
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = sys._getframe(depth)
     while frame is not None:
         if _is_users(frame.f_code.co_filename):
             return _label(frame)

@@ -90,7 +90,7 @@ class Loggers:
         for source in _SOURCES:
             owner = getattr(module, source.owner, None) if source.module == name else None
             if hasattr(owner, source.method):
-                self._replacements.wrap([owner], source.method, functools.partial(self._wrap, source))
+                self._replacements.wrap(owner, source.method, functools.partial(self._wrap, source))
             elif source.module == name:
                 self._session.recorder.missed(
                     f"metrics logged through {name.partition('.')[0]}", "its version is unknown"

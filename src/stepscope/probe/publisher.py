@@ -18,6 +18,8 @@ from stepscope.probe.wishes import Wish, Wishes
 
 MEMORY_SECONDS = 0.25
 SPIKE = 3.0
+ROUTINE_SECONDS = 1.0
+ROUTINE_STEPS = 127
 
 
 class Device(Protocol):
@@ -45,7 +47,7 @@ class Publisher:
         self._batches: collections.Counter[str] = collections.Counter()
         self._background = 0.0
         self._memory_due = -math.inf
-        self._typical_loss = math.inf
+        self.typical_loss = math.inf
         self._rivals_noted = False
 
     def begin(self) -> None:
@@ -62,12 +64,30 @@ class Publisher:
             self._device.when_delivered(functools.partial(self._finish_step, step))
         else:
             self._finish_step(step)
+        self._plan_next()
+
+    def _plan_next(self) -> None:
         self.reads = self.sampled = self.budget.takes_sample(self.steps)
         if self.wishes.selections:
             self.wish = wish = self.wishes.at(("train", self.steps))
             if wish is not None:
                 spacing = min(selection.every or self.budget.stride for selection in wish.selections)
                 self.reads, self.sampled = True, self.sampled or self.budget.affords_samples(spacing)
+
+    def quiet_steps(self) -> int:
+        """How many steps, from this one on, need nothing but their vitals."""
+        if self.reads:
+            return 0
+        count = min(-self.steps % self.budget.stride, self.budget.steps_in(ROUTINE_SECONDS), ROUTINE_STEPS)
+        due = (n for n in range(count) if self.wishes.at(("train", self.steps + n)))
+        return next(due, count) if self.wishes.selections else count
+
+    def after_routine(self, steps: int, seconds: float, cost: float, typical_loss: float) -> None:
+        """Take account of steps that were counted and written by a cheaper way."""
+        if steps:
+            self.typical_loss = typical_loss
+            self.budget.pay(self.steps - 1, seconds, cost, False, steps)
+            self._plan_next()
 
     def evaluation_wish(self) -> Wish | None:
         """What to save of the batch that begins. Only its end will tell whether it had a loss."""
@@ -83,7 +103,7 @@ class Publisher:
 
     def remainder(self, step: Step) -> None:
         """Keep the losses and facts of a step that never ended."""
-        step.index, step.wish = self.steps, self.wish
+        step.index, step.sampled, step.wish = self.steps, self.sampled, self.wish
         self._device.when_delivered(functools.partial(self._finish_remainder, step))
 
     def _read_memory(self, span: Span) -> None:
@@ -98,10 +118,10 @@ class Publisher:
         self._background = background
         self.budget.pay(step.index, sum(step.seconds), cost if step.sampled or not step.wish else 0.0, step.sampled)
         if step.losses:
-            size, typical = abs(number(step.losses[0].value)), self._typical_loss
+            size, typical = abs(number(step.losses[0].value)), self.typical_loss
             if step.non_finite or not size <= SPIKE * typical or size == math.inf:
                 self.budget.alarm(step.index)
-            self._typical_loss = typical + (size - typical) / 16 if typical < math.inf else size
+            self.typical_loss = typical + (size - typical) / 16 if typical < math.inf else size
         if step.own_losses and step.own_losses < len(step.losses) and not self._rivals_noted:
             self._rivals_noted = True
             self._recorder.event(step.index, "several_objectives", step.model or "", step.losses[-1].site, {})
@@ -124,14 +144,13 @@ class Publisher:
     def _hand_over(self, step: Step) -> None:
         for fact in step.facts:
             fact(step.index)
-        measured = [summary for summary in step.summaries if summary.totals is not None]
+        measured = [summary for summary in step.summaries if summary.totals is not None] if step.sampled else []
         self._save(step, step.wish)
         step.summaries, step.facts = [], []
         if measured:
             self._writer.put("stats", functools.partial(stat_rows, "train", step.index, measured), len(measured))
 
     def _save(self, span: Span, wish: Wish | None) -> None:
-        if wish is not None:
-            wanted = [s.give_whole() for s in span.summaries if s.whole and wish.holds(s.kind, s.label.name)]
-            if wanted:
-                self._recorder.vault.put(span.mode, span.index, wish.lists(span.index), wanted)
+        copied = [summary for summary in span.summaries if summary.whole] if self.wishes.selections else []
+        if copied:
+            self._recorder.vault.put(span.mode, span.index, wish, copied)

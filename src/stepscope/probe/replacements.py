@@ -13,20 +13,23 @@ class Replacements:
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
 
-    def wrap(self, owners: list[Any], name: str, wrap: Callable[[Function], Function]) -> None:
-        """Replace one function, under each of the classes or modules that have it."""
-        original = getattr(owners[0], name)
+    def wrap(self, owner: Any, name: str, wrap: Callable[[Function], Function], *aliases: tuple[Any, str]) -> None:
+        """Replace one function, also under the other names that it has."""
+        original = getattr(owner, name)
         wrapper = functools.wraps(original)(wrap(original))
-        for owner in owners:
-            inherited = name not in vars(owner)
-            setattr(owner, name, wrapper)
+        for place in ((owner, name), *aliases):
+            self._put(*place, original, wrapper)
 
-            def undo(owner: Any = owner, inherited: bool = inherited) -> None:
-                # If someone has wrapped ours in turn, it must stay. It then only passes calls on.
-                if vars(owner).get(name) is wrapper:
-                    delattr(owner, name) if inherited else setattr(owner, name, original)
+    def _put(self, owner: Any, name: str, original: Function, wrapper: Function) -> None:
+        inherited = name not in vars(owner)
+        setattr(owner, name, wrapper)
 
-            self._undo.append(undo)
+        def undo() -> None:
+            # If someone has wrapped ours in turn, it must stay. It then only passes calls on.
+            if vars(owner).get(name) is wrapper:
+                delattr(owner, name) if inherited else setattr(owner, name, original)
+
+        self._undo.append(undo)
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from stepscope.format.rows import Row, ScalarRow, StepRow
-from stepscope.probe.records import OURS, Batch, Loss, Span, Step
+from stepscope.probe.records import Batch, Loss, Step
 from stepscope.probe.values import number
 
 Tables = dict[str, list[Row]]
@@ -15,7 +16,7 @@ Tables = dict[str, list[Row]]
 
 def of_step(step: Step, tables: Tables) -> None:
     own = step.losses[: step.own_losses] if step.own_losses else step.losses
-    ended = _wall_time(step)
+    ended = _wall_time(step.end)
     by_site = of_losses(step, tables, ended)
     loss = sum((_by_site(own) if step.own_losses else by_site).values()) if own else None
     norm = math.hypot(*[number(n) / (1.0 if s is None else number(s) or math.nan) for n, s in step.norms])
@@ -39,9 +40,17 @@ def of_step(step: Step, tables: Tables) -> None:
         number(step.skipped) != 0,
         step.batches,
         step.memory,
-        *_milliseconds(step),
+        *_milliseconds(step.seconds, step.hidden),
     )
     tables["steps"].append(row)
+
+
+def of_routine_step(record: tuple[tuple[Any, ...], list[float], float], tables: Tables) -> None:
+    (index, end, model, site, loss, rate, norm), seconds, hidden = record
+    ended = _wall_time(end)
+    vitals = ("train", index, index, ended, model, site, loss, False, rate, norm, None, False, 1, None)
+    tables["steps"].append(vitals + _milliseconds(seconds, hidden))
+    tables["scalars"].append(("train", index, ended, f"loss@{site}", loss))
 
 
 def of_losses(step: Step, tables: Tables, ended: float | None = None) -> dict[str | None, float]:
@@ -52,12 +61,12 @@ def of_losses(step: Step, tables: Tables, ended: float | None = None) -> dict[st
 
 
 def of_batch(batch: Batch, tables: Tables) -> None:
-    loss, ended = None if batch.loss is None else number(batch.loss), _wall_time(batch)
+    loss, ended = None if batch.loss is None else number(batch.loss), _wall_time(batch.end)
     source = batch.source if batch.dataset_size is None else f"{batch.source} ({batch.dataset_size:,} samples)"
     non_finite = loss is not None and not math.isfinite(loss)
     row = StepRow(
         batch.mode, batch.index, batch.train_step, ended, batch.model, source, loss, non_finite,
-        None, None, None, False, 1, batch.memory, *_milliseconds(batch),
+        None, None, None, False, 1, batch.memory, *_milliseconds(batch.seconds, batch.hidden),
     )  # fmt: skip
     tables["steps"].append(row)
     if loss is not None:
@@ -65,19 +74,16 @@ def of_batch(batch: Batch, tables: Tables) -> None:
         tables["scalars"].append(ScalarRow(batch.mode, batch.index, ended, name, loss))
 
 
-def _wall_time(span: Span) -> float:
-    return time.time() - (time.perf_counter() - span.end)
+def _wall_time(moment: float) -> float:
+    return time.time() - (time.perf_counter() - moment)
 
 
-def _milliseconds(span: Span) -> tuple[float, float, float, float, float, float, float]:
-    """The duration, then each phase. Whole microseconds are as much as the clock knows, and cheap to write."""
-    seconds = span.seconds
-    longest = seconds.index(max(seconds[:OURS]))
-    moved = min(span.hidden, seconds[longest])
-    seconds[longest] -= moved
-    seconds[OURS] += moved
-    data, forward, backward, optimizer, other, ours = [int(part * 1e6) / 1e3 for part in seconds]
-    return int(sum(seconds) * 1e6) / 1e3, data, forward, backward, optimizer, other, ours
+def _milliseconds(seconds: list[float], hidden: float) -> tuple[float, float, float, float, float, float, float]:
+    """The duration, then each phase. Our untimed part is taken out of the phase that it mostly fell into."""
+    data, forward, backward, optimizer, other, ours = seconds
+    moved = min(hidden, forward)
+    forward, ours = forward - moved, ours + moved
+    return sum(seconds) * 1e3, data * 1e3, forward * 1e3, backward * 1e3, optimizer * 1e3, other * 1e3, ours * 1e3
 
 
 def _by_site(losses: Sequence[Loss]) -> dict[str | None, float]:

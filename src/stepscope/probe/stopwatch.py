@@ -7,8 +7,6 @@ from collections.abc import Callable
 from stepscope.probe.faults import Faults, contained
 from stepscope.probe.records import Span, Stretch
 
-SECONDS_PER_STEP = 100e-6  # A guess at what a step's events cost. Shorter steps wait for the host anyway.
-
 
 class Stopwatch:
     def __init__(self, faults: Faults, stamp: Callable[[Stretch | None], None]) -> None:
@@ -16,9 +14,6 @@ class Stopwatch:
         self.fine = False  # Whether our own work on the device is worth timing apart, as in a sampled step.
         self._stamp = stamp
         self._since: float | None = None
-
-    def forget(self) -> None:
-        self._since = None
 
     @contained("phase times on the device")
     def cut(self, span: Span, phase: int, now: float) -> None:

@@ -76,12 +76,6 @@ class Summary:
         twin.shard = self.shard
         return twin
 
-    def give_whole(self) -> Summary:
-        """Move the copy to a summary of its own, so that it is freed as soon as it is written."""
-        twin = self.twin(self.kind)
-        twin.call, twin.divisor, twin.whole, self.whole = self.call, self.divisor, self.whole, ()
-        return twin
-
     def arrived_totals(self) -> list[Totals]:
         return [Totals(*part.value.tolist()) if isinstance(part, Later) else part for part in self.totals or ()]
 

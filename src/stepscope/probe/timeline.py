@@ -20,6 +20,7 @@ class Timeline:
     def __init__(self, publisher: Publisher) -> None:
         self.batch = Batch()
         self.step = Step()
+        self.last_step: Step | None = None  # The latest, if it was one optimizer's alone.
         self.phase = OTHER
         self.trains_in_train_mode = True  # The train flag under which the weights were last updated.
         self.stopwatch: Stopwatch | None = None  # Set while an accelerator times the phases.
@@ -51,6 +52,13 @@ class Timeline:
         """Start the clock anew: the script's set-up is part of no step."""
         self.batch = Batch()
         self._since = perf_counter()
+
+    def hand_over(self) -> tuple[list[float], float, int]:
+        """The clock, for someone who keeps it for a while: seconds so far by phase, last reading and phase."""
+        return self.batch.seconds, self._since, self.phase
+
+    def take_back(self, seconds: list[float], since: float, phase: int) -> None:
+        self.batch.seconds, self._since, self.phase = seconds, since, phase
 
     def before_fetch(self) -> None:
         if self.batch.models or self.batch.backward:
@@ -128,6 +136,7 @@ class Timeline:
         step, aside = self.step, self._aside
         self.batch, self.step, self._aside = Batch(), Step(), None
         step.end = self._since
+        self.last_step = step if aside is None and step.updaters == (self.leader,) else None
         if aside is not None and self.leader not in step.updaters:
             if set(aside.updaters) & set(step.updaters):
                 self._publisher.step(aside)

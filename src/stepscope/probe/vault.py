@@ -10,13 +10,14 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stepscope.format import tensor_file
 from stepscope.format.errors import reason
-from stepscope.format.files import replace_file
+from stepscope.format.files import replace_with_pieces
 from stepscope.format.tensor_file import Block, Entry, TensorFile
 from stepscope.probe.faults import contained
 from stepscope.probe.summaries import Summary
@@ -24,6 +25,7 @@ from stepscope.probe.values import number
 
 if TYPE_CHECKING:
     from stepscope.probe.recorder import Recorder
+    from stepscope.probe.wishes import Wish
 
 QUEUE_BYTES = 512 << 20
 STUCK_SECONDS = 10.0
@@ -32,13 +34,14 @@ RESERVE_BYTES = 2 * 10**9  # Left free for the script's checkpoints; a tenth of 
 
 _SLOW = "the disk was too slow"
 _THINNED = "the run reached its disk budget (setting disk_budget_gb)"
+_FULL = "the disk is nearly full"
 _TOO_LARGE = "one step's tensors exceed the disk budget (setting disk_budget_gb)"
 
 
 class _Parcel(NamedTuple):
     mode: str
     step: int
-    listed: bool
+    wish: Wish
     summaries: Sequence[Summary]
     size: int
 
@@ -56,22 +59,28 @@ class Vault:
         self._queued_bytes = 0
         self._progress = 0.0
         self._kept: dict[TensorFile, int] | None = None
+        self._layout: object = None
+        self._header = b""
         self._share = 0.0
         self._surveyed = -SURVEY_SECONDS
         self._lost: collections.Counter[str] = collections.Counter()
 
-    def put(self, mode: str, step: int, listed: bool, summaries: Sequence[Summary]) -> None:
-        size = sum(block.data.nbytes for summary in summaries for block in summary.whole)
+    def put(self, mode: str, step: int, wish: Wish | None, summaries: Sequence[Summary]) -> None:
+        """Take the copies out of some summaries. Those are written that `wish` holds."""
+        if wish is None:
+            return _release(summaries)
+        size = sum([summary.whole[0].data.nbytes for summary in summaries])
         with self._changed:
             if self._queue and self._queued_bytes + size > QUEUE_BYTES:
                 self._lose(mode, step, _SLOW)
-                return
+                return _release(summaries)
             self._queued_bytes += size
-            self._queue.append(_Parcel(mode, step, listed, summaries, size))
+            self._queue.append(_Parcel(mode, step, wish, summaries, size))
             self._changed.notify_all()
         if self._thread is None:
             self._thread = threading.Thread(target=self._work, name="stepscope-tensors", daemon=True)
             self._thread.start()
+        return None
 
     def flush(self) -> None:
         """Wait until all is written, for as long as the disk makes progress."""
@@ -97,6 +106,7 @@ class Vault:
                 if self._closing:
                     return
             self._store(self._queue[0])
+            _release(self._queue[0].summaries)
             self._recorder.writer.other_cpu_seconds = time.thread_time()
             with self._changed:
                 self._queued_bytes -= self._queue.popleft().size
@@ -105,15 +115,19 @@ class Vault:
     @contained("whole tensors")
     def _store(self, parcel: _Parcel) -> None:
         folder, record = self._recorder.folder, self._recorder.record
-        file = tensor_file.file_for(folder, record.name, record.attempt, parcel.mode, parcel.step, parcel.listed)
-        pieces = list(tensor_file.encode(*_contents(parcel.summaries)))
-        size = parcel.size + len(pieces[0])
+        file = tensor_file.file_for(
+            folder, record.name, record.attempt, parcel.mode, parcel.step, parcel.wish.lists(parcel.step)
+        )
+        pieces = self._pieces(parcel)
+        if not pieces:
+            return
+        size = len(pieces[0]) + sum([piece.nbytes for piece in pieces[1:]])
         try:
             file.path.parent.mkdir(parents=True, exist_ok=True)
             kept = self._survey()
             disk = shutil.disk_usage(folder.path)
             spare = disk.free - min(RESERVE_BYTES, disk.total / 10) + sum(kept.values())
-            why = _THINNED if self._share < spare else "the disk is nearly full"
+            why = _THINNED if self._share < spare else _FULL
             if size > min(self._share, spare):
                 self._lose(parcel.mode, parcel.step, _TOO_LARGE if size > self._share else why)
                 return
@@ -124,14 +138,41 @@ class Vault:
                 victim.path.unlink(missing_ok=True)
                 self._lose(victim.mode, victim.step, why, victim.attempt)
             if file in kept:
-                replace_file(file.path, map(self._noting_progress, pieces))
+                replace_with_pieces(file.path, pieces, self._note_progress)
         except OSError as error:
             (self._kept or {}).pop(file, None)
             self._lose(parcel.mode, parcel.step, reason(error), topic="storage")
 
-    def _noting_progress(self, piece: bytes) -> bytes:
+    def _note_progress(self) -> None:
         self._progress = time.monotonic()
-        return piece
+
+    def _pieces(self, parcel: _Parcel) -> list[Any]:
+        """The header and the arrays. The header is mostly that of the last step, and dear to make."""
+        wanted = {
+            (summary.kind, summary.label, summary.call): summary
+            for summary in reversed(parcel.summaries)
+            if parcel.wish.holds(summary.kind, summary.label[1])
+        }
+        layout = [(key, summary.dtype, summary.shape, summary.whole[0].shape) for key, summary in wanted.items()]
+        if layout != self._layout:
+            entries: list[Entry] = []
+            blocks: dict[str, Block] = {}
+            for summary in reversed(wanted.values()):
+                model, name, *_ = summary.label
+                entry = Entry(
+                    summary.kind, model, name, summary.call, summary.dtype, list(summary.shape), *summary.shard
+                )
+                while entry.key in blocks:  # Two modules that were made on the spot can share a name.
+                    entry = entry._replace(call=entry.call + 1)
+                entries.append(entry)
+                blocks.update(zip((entry.key, f"{entry.key}:indices"), summary.whole))
+            self._layout, self._header = layout, tensor_file.encode_header(entries, blocks)
+        pieces: list[Any] = [self._header] if wanted else []
+        for summary in reversed(wanted.values()):
+            values, *indices = summary.whole
+            pieces.append(values.data if summary.divisor is None else _unscaled(values, number(summary.divisor)))
+            pieces += [block.data for block in indices]
+        return pieces
 
     def _survey(self) -> dict[TensorFile, int]:
         """Workers share equally what the vitals leave of the budget. Each deletes only files of its own."""
@@ -153,29 +194,25 @@ class Vault:
         told = "; ".join(f"{count:,} because {cause}" for cause, count in self._lost.copy().items())
         recorder.missed("some saved tensors", f"steps were dropped: {told}", update=True)
         what = "older saved tensors are thinned out" if why == _THINNED else "some saved tensors are dropped"
-        self.faults.warn(topic or f"tensors {why}", f"{what}, because {why}. Training goes on.")
+        self.faults.warn(
+            "storage" if why == _FULL else topic or f"tensors {why}", f"{what}, because {why}. Training goes on."
+        )
 
 
-def _contents(summaries: Sequence[Summary]) -> tuple[list[Entry], dict[str, Block]]:
-    entries, blocks = [], {}
+def _release(summaries: Sequence[Summary]) -> None:
+    """The summaries may wait a while longer for their rows, and must not keep the copies alive."""
     for summary in summaries:
-        label, (values, *indices) = summary.label, summary.whole
-        entry = Entry(summary.kind, label.model, label.name, summary.call, summary.dtype, list(summary.shape))
-        entry = entry._replace(shard=summary.shard.index, shards=summary.shard.count, shard_axis=summary.shard.axis)
-        if entry.key not in blocks:
-            entries.append(entry)
-            blocks[entry.key] = values if summary.divisor is None else _unscaled(values, number(summary.divisor))
-            blocks.update({f"{entry.key}:indices": block for block in indices})
-    return entries, blocks
+        summary.whole = ()
 
 
-def _unscaled(block: Block, scale: float) -> Block:
+def _unscaled(block: Block, scale: float) -> NDArray[Any]:
     with np.errstate(all="ignore"):
         if block.dtype == "bfloat16":  # NumPy has none, but it is the upper half of a float32.
             wide = (block.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32) / np.float32(scale)
-            return block._replace(data=(wide.view(np.uint32) >> 16).astype(np.uint16))
+            return (wide.view(np.uint32) >> 16).astype(np.uint16)
         values = block.data.view(block.dtype)
-        return block._replace(data=np.multiply(values, np.float64(1) / scale, out=values, casting="unsafe"))
+        np.multiply(values, np.float64(1) / scale, out=values, casting="unsafe")
+    return block.data
 
 
 def _least_missed(files: list[TensorFile]) -> TensorFile:

@@ -17,7 +17,7 @@ from stepscope.format.processes import HEARTBEAT_SECONDS, ProcessRecord
 from stepscope.format.rows import Row
 from stepscope.probe.faults import Faults, contained, say
 
-FLUSH_SECONDS = 0.25
+FLUSH_SECONDS = 0.4
 CLOSE_SECONDS = 3.0
 SEGMENT_BYTES = 4 << 20
 QUEUE_ROWS = 20_000

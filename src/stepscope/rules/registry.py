@@ -10,7 +10,7 @@ from stepscope.format.errors import unknown_name
 from stepscope.format.settings import Settings
 from stepscope.rules.rule import Rule
 
-GROUPS = ("numerics", "learning", "loop", "performance")
+GROUPS = ("numerics", "learning", "loop", "data", "performance")
 
 
 @functools.cache
@@ -40,5 +40,6 @@ def configured_rules(settings: Settings) -> list[Rule]:
     """A fresh instance of each rule that the settings leave on."""
     ignored = {rule_named(name) for name in settings.ignore}
     parameters = {rule_named(name): values for name, values in settings.rules.items()}
-    rules = [rule.configured(parameters.get(rule, {})) for rule in all_rules().values()]
+    chosen = [rule for rule in all_rules().values() if rule in parameters or not rule.opt_in]
+    rules = [rule.configured(parameters.get(rule, {})) for rule in chosen]
     return [rule for rule in rules if type(rule) not in ignored]

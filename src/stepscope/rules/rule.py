@@ -14,7 +14,7 @@ from stepscope.format.errors import StepscopeError, unknown_name
 from stepscope.rules.finding import Finding, Severity
 from stepscope.store.tables import Tables
 
-_Value = TypeVar("_Value", int, float)
+_Value = TypeVar("_Value", bool, int, float, str)
 
 
 class NoData(Exception):
@@ -22,7 +22,7 @@ class NoData(Exception):
 
 
 def parameter(default: _Value, meaning: str, *, least: float = 0, most: float = math.inf) -> _Value:
-    """A field that users can set in the rule's table of the settings."""
+    """A field that users can set in the rule's table of the settings. A text whose name ends in "regex" is one."""
     return dataclasses.field(default=default, metadata={"meaning": meaning, "range": (least, most)})
 
 
@@ -36,6 +36,8 @@ class Rule(ABC):
 
     name: ClassVar[str]
     explains: ClassVar[tuple[str, ...]] = ()  # The rules whose later findings are this one's symptoms.
+
+    opt_in: ClassVar[bool] = False  # Off until the settings have a table for it.
 
     def __init_subclass__(cls) -> None:
         cls.name = re.sub(r"(?<!^)(?=[A-Z])", "_", cls.__name__).lower()
@@ -77,13 +79,24 @@ class Rule(ABC):
         for name, value in values.items():
             if name not in known:
                 raise unknown_name(f"parameter of rule {cls.name}:", name, known)
-            whole = isinstance(known[name].default, int)
-            least, most = known[name].metadata["range"]
-            is_number = isinstance(value, int if whole else (int, float)) and not isinstance(value, bool)
-            if not is_number or not least <= value <= most:
-                limits = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
-                raise StepscopeError(
-                    f"parameter {name!r} of rule {cls.name} is {value!r}, "
-                    f"but must be a {'whole ' if whole else ''}number {limits}."
-                )
+            if wanted := _unmet(known[name], value):
+                raise StepscopeError(f"parameter {name!r} of rule {cls.name} is {value!r}, but must be {wanted}.")
         return cls(**values)
+
+
+def _unmet(field: dataclasses.Field[Any], value: object) -> str | None:
+    """What a parameter's value should have been, if it is not."""
+    if isinstance(field.default, bool):
+        return None if isinstance(value, bool) else "true or false"
+    if isinstance(field.default, str):
+        try:
+            re.compile(value if isinstance(value, str) and field.name.endswith("regex") else "")
+        except re.error as error:
+            return f"a regex ({error.msg})"
+        return None if isinstance(value, str) else "text in quotes"
+    whole = isinstance(field.default, int)
+    least, most = field.metadata.get("range", (-math.inf, math.inf))
+    if isinstance(value, int | float) and type(value) in ((int,) if whole else (int, float)) and least <= value <= most:
+        return None
+    limits = "" if least == -math.inf else f" of {least} or more" if most == math.inf else f" from {least} to {most}"
+    return f"a {'whole ' if whole else ''}number{limits}"

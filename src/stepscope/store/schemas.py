@@ -61,9 +61,11 @@ def conform(table: str, stored: pa.Table, columns: Sequence[str] | None = None) 
 def _array(pieces: list[Any], kind: pa.DataType) -> pa.Array:
     if pieces and all(isinstance(piece, np.ndarray) for piece in pieces):
         block = np.concatenate(pieces)
+        if block.ndim == 1:
+            return pa.array(block, kind)
         offsets = np.arange(len(block) + 1, dtype=np.int32) * block.shape[1]
         return pa.ListArray.from_arrays(offsets, pa.array(block.ravel(), kind.value_type))
-    values = [value for piece in pieces for value in piece]
+    values = [value for piece in pieces for value in (piece.tolist() if isinstance(piece, np.ndarray) else piece)]
     try:
         return pa.array(values, kind)
     except UnicodeError:  # A file name that is not UTF-8 reaches Python with lone surrogates.

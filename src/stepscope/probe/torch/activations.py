@@ -74,7 +74,7 @@ class Activations:
             if get_ident() == self._thread and not self._context.compiled:
                 self._context.gap.open(self._between_layers)
             return None
-        layer = self._context.models.layers.get(module) or (self._name(module) if is_eager() else None)
+        layer = (self._context.models.layers.get(module) or self._name(module)) if is_eager() else None
         if layer is None or "parametrizations" in layer.path:  # Those compute weights, not activations.
             return None
         order = layer.model.call_order
@@ -90,7 +90,7 @@ class Activations:
             if self._replicated is None:
                 self._replicated = {id(m._forward_hooks): models.layers.get(m) for m in self._module.modules()}
             return self._replicated.get(id(module._forward_hooks))
-        if isinstance(module, torch.fx.GraphModule) and self._context.compiled:
+        if isinstance(module, torch.fx.GraphModule):  # What the compiler has made of the model.
             return None
         if next(module.parameters(), None) is None:  # Such as `nn.ReLU()(x)`, made on the spot.
             return Layer(parent.model, join(parent.path, f"<{type(module).__name__}>"), type(module).__name__)

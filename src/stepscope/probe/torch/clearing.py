@@ -87,6 +87,9 @@ class Clearing:
         gradients = [(place, parameters[place].grad) for place in sorted(places)]
         self._suspects[updater] = [_Suspect(place, g) for place, g in gradients if g is not None]
 
+    def forget(self, updater: Updater) -> None:
+        self._suspects.pop(updater, None)
+
     def _report(self, updater: Updater, parameters: list[Tensor], suspect: _Suspect) -> None:
         if self._stale >= _FACTS:
             return

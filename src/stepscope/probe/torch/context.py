@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stepscope.probe.publisher import Publisher
 from stepscope.probe.recorder import Recorder
-from stepscope.probe.stopwatch import SECONDS_PER_STEP, Stopwatch
+from stepscope.probe.stopwatch import Stopwatch
 from stepscope.probe.timeline import Timeline
 from stepscope.probe.torch.courier import Courier
 from stepscope.probe.torch.gap import Gap
@@ -24,11 +24,8 @@ class Context:
         self.models = Models()
         self.gap = Gap()
         self.compiled = False  # Inside a call of something that `torch.compile` returned.
+        self.met_compiled = False  # At some time since a sampled forward pass began.
 
     def choose_clock(self) -> None:
-        """Before a step on an accelerator: let the device time it, if that fits the budget."""
-        sampled = self.stopwatch.fine = self.publisher.sampled
-        if self.timeline.stopwatch is None:
-            self.stopwatch.forget()
-        affordable = sampled or self.publisher.budget.allowance > 2 * SECONDS_PER_STEP
-        self.timeline.stopwatch = self.stopwatch if affordable else None
+        """Before a step on an accelerator: let the device time it."""
+        self.timeline.stopwatch, self.stopwatch.fine = self.stopwatch, self.publisher.reads

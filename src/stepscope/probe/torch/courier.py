@@ -24,7 +24,7 @@ class _Parcel(NamedTuple):
     accelerator: Accelerator
     event: Any
     host: Tensor | None = None
-    places: list[tuple[Later, int]] | None = None
+    places: list[tuple[Later, int, int]] | None = None
     stretch: Stretch | None = None
     is_stamp: bool = False
 
@@ -82,13 +82,14 @@ class Courier:
     def send(self) -> None:
         """Start one copy of all that was asked for."""
         waiting, self._waiting = self._waiting, []
-        groups: dict[tuple[torch.device, torch.dtype], list[tuple[Later, Tensor]]] = {}
+        groups: dict[torch.device, list[tuple[Later, Tensor]]] = {}
         for place, tensor in waiting:
-            groups.setdefault((tensor.device, tensor.dtype), []).append((place, tensor))
-        for (device, _), group in groups.items():
+            groups.setdefault(tensor.device, []).append((place, tensor))
+        for device, group in groups.items():
             accelerator = self._accelerator_of(device)
-            host = accelerator.to_host(torch.cat([tensor for _, tensor in group]) if group[1:] else group[0][1])
-            places = [(place, tensor.numel()) for place, tensor in group]
+            words = [tensor.view(torch.float32) for _, tensor in group]  # A float64 travels as two words.
+            host = accelerator.to_host(torch.cat(words) if len(words) > 1 else words[0])
+            places = [(place, tensor.numel(), tensor.element_size() // 4) for place, tensor in group]
             self._in_flight.append(_Parcel(accelerator, accelerator.mark(), host, places))
         while self._snapshots:
             accelerator = self._snapshots.pop()
@@ -126,7 +127,7 @@ class Courier:
         if value is None or hasattr(value, "value"):
             return None
         parcels = (parcel for parcel in reversed(self._in_flight) if isinstance(parcel, _Parcel))
-        return next((p for p in parcels if any(place is value for place, _ in p.places or ())), None)
+        return next((p for p in parcels if any(place is value for place, *_ in p.places or ())), None)
 
     def _unpack(self, parcel: _Parcel) -> None:
         done = parcel.event
@@ -136,9 +137,9 @@ class Courier:
             done, self._last_stamp = self._last_stamp, parcel.event
         elif parcel.host is not None:
             values, start = parcel.host.numpy().copy(), 0  # A copy, so that the pinned buffer is reused.
-            for place, size in parcel.places or ():
-                place.value = values[start : start + size]
-                start += size
+            for place, size, width in parcel.places or ():
+                place.value = values[start : start + size * width].view("f8" if width == 2 else "f4")
+                start += size * width
         if done is not None:
             parcel.accelerator.release(done)
 

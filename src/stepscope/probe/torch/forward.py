@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stepscope.probe import callsite
+from stepscope.probe.records import OTHER
 from stepscope.probe.torch import blind_spots, graph
 from stepscope.probe.torch.activations import Activations
 from stepscope.probe.torch.context import Context
@@ -20,23 +22,20 @@ from stepscope.probe.torch.tensors import autocast_state, find_tensors
 _MARKED_OUTPUTS = 4
 _TRIES_PER_STEP = 2
 _CALLS = 8
-_REGULAR_BATCHES = 16
 
 
 class ModelCall:
     """An outermost call of a model, with all that it takes to run it once more."""
 
-    __slots__ = ("args", "autocast", "doubtful", "grad", "kwargs", "layer", "module", "outputs", "phase")
-
     layer: Layer
     module: weakref.ref[nn.Module]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    grad: bool
-    doubtful: bool  # This may well be evaluation.
-    phase: int
-    autocast: list[tuple[str, torch.dtype]]
-    outputs: tuple[weakref.ref[Tensor], ...]
+    autocast: Sequence[tuple[str, torch.dtype]] = ()
+    outputs: tuple[weakref.ref[Tensor], ...] = ()
+    grad = True
+    doubtful = False  # This may well be evaluation.
+    phase = OTHER
 
 
 class Forward:
@@ -46,12 +45,12 @@ class Forward:
         self.training_lines: list[str] = []
         self.calls: list[ModelCall] = []  # Kept until their backward pass is over. Their graphs do much the same.
         self.unanswered = 0  # Batches that have built a graph since the last backward pass.
+        self.only_call: tuple[Layer, weakref.ref[nn.Module]] | None = None  # Of the last batch, if it had one.
         self._context = context
         self._losses = losses
         self._loaders = loaders
         self._sampled: dict[Layer, int] = {}
         self._sampled_step = 0
-        self._regular = 0  # Batches in a row, each of one call and then a backward pass.
 
     def begin(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any) -> ModelCall:
         context = self._context
@@ -63,7 +62,6 @@ class Forward:
             self.calls = []
         if grad:
             self.unanswered += len(batch.models) == 1
-            self._regular = self._regular + 1 if self.unanswered == len(batch.models) == 1 and training else 0
             if model not in self.trained:
                 self.trained = [*filter(Model.is_alive, self.trained), model]
         # Validation that lacks both no_grad and eval() shows only by graphs that no backward pass follows.
@@ -73,6 +71,8 @@ class Forward:
             batch.dataset_size = None if self._loaders.latest is None else self._loaders.latest.size
         if context.publisher.reads or (doubtful and context.publisher.wishes.selections):
             self._start_reading(layer, module, args, kwargs, grad, doubtful)
+        alone = grad and training and len(batch.models) == 1 and self.unanswered == 1
+        self.only_call = (layer, weakref.ref(module)) if alone else None
         call = ModelCall()
         call.layer, call.args, call.kwargs, call.grad = layer, args, kwargs, grad
         call.doubtful, call.phase = doubtful, timeline.phase
@@ -92,6 +92,7 @@ class Forward:
         if sampled or (wish is not None and not wish.kinds.isdisjoint(("input", "activation", "prediction"))):
             self.activations = Activations(context, self._losses, layer, module, sampled, wish)
             self.activations.begin(args, kwargs)
+            context.met_compiled = context.compiled
 
     def _is_due(self, layer: Layer, doubtful: bool) -> bool:
         """Each model is sampled on its first pass of a sampled step."""
@@ -126,17 +127,32 @@ class Forward:
             call.module, call.outputs = weakref.ref(module), tuple(map(weakref.ref, outputs))
             call.autocast = autocast_state() if torch._C._is_any_autocast_enabled() else []
             self.calls = [*self.calls[1 - _CALLS :], call]
-            if self._regular > _REGULAR_BATCHES and outputs:  # Marking the graph itself costs much more.
-                context.timeline.batch.marks += call.outputs
-            else:
-                marks = [graph.mark_graph(tensor) for tensor in outputs[:_MARKED_OUTPUTS]]
-                # An output that we cannot see into, such as a distribution, may hold a graph all the same.
-                context.timeline.batch.marks += tuple(filter(None, marks)) if outputs else (object,)
+            marks = [graph.mark_graph(tensor) for tensor in outputs[:_MARKED_OUTPUTS]]
+            # An output that we cannot see into, such as a distribution, may hold a graph all the same.
+            context.timeline.batch.marks += tuple(filter(None, marks)) if outputs else (object,)
         if (call.doubtful or activations is not None) and not context.compiled:
             self._losses.after_model(find_tensors(output), call.grad and activations is not None, call.doubtful)
 
+    def outputs_in(self, output: object) -> tuple[weakref.ref[Tensor], ...]:
+        return tuple([weakref.ref(tensor) for _, tensor in find_tensors(output)])
+
+    def take_back(self, call: ModelCall, has_ended: bool) -> None:
+        """Learn of a call that the routine has seen."""
+        timeline = self._context.timeline
+        timeline.before_forward(call.layer.model.name, call.layer, True, True)
+        self.trained, self.unanswered = [call.layer.model], 1
+        if has_ended:
+            self.calls = [call]
+            marks = [None if (output := kept()) is None else graph.mark_graph(output) for kept in call.outputs]
+            # The graph may have outlived its outputs. A routine's call is training, unless it shows otherwise.
+            timeline.batch.marks = tuple(filter(None, marks)) or (object,)
+
     def _declare(self, call: ModelCall, activations: Activations) -> None:
         recorder, root = self._context.recorder, call.layer.model.root()
+        if self._context.met_compiled and activations.layers_seen:
+            recorder.missed(
+                f"activations inside compiled parts of {call.layer.model.name}", "looking would recompile them"
+            )
         if activations.layers_seen or root is None or not len(root._modules) or call.layer.path:
             recorder.saw("activations")
         else:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+import weakref
+from collections.abc import Callable, Iterable
 from time import perf_counter
+from typing import cast
 
 import numpy as np
 import torch
@@ -18,7 +20,7 @@ from stepscope.probe.torch.tensors import Unseen, is_sharded, readable
 from stepscope.probe.torch.updaters import Updater, Updaters
 from stepscope.probe.values import Later, Number
 
-_RETIME_STEPS = 256
+_RETIME_STEPS = 16
 
 
 class Gradients:
@@ -29,7 +31,9 @@ class Gradients:
         self._origin = origin
         self._summarised: set[int] = set()
         self._in_norm: set[int] = set()
-        self._norm_seconds = 0.0
+        self._norm_seconds = math.inf
+        self._retime_at = 0
+        self._last_norm: Callable[[], object] = lambda: None
         self._clipped = Updater(-1, "", list)  # Only to remember a sentinel among the clipped parameters.
 
     def forget(self) -> None:
@@ -43,24 +47,21 @@ class Gradients:
         step.norms, step.norm_is_whole = (), True
 
     @contained("gradients")
-    def before_clip(self, parameters: list[Tensor], scale: Number | None) -> None:
-        context = self._context
-        if context.publisher.reads:
-            self._summarise(None, parameters, scale)
-        # Clipping by a NaN norm spreads the NaN to every gradient, and its origin would be lost.
-        if context.timeline.step.loss_scale is None and parameters and context.courier.is_direct(parameters[0]):
-            norm = self._sentinel_norm(self._clipped, parameters)
-            if isinstance(norm, float) and math.isnan(norm):
-                self._origin.in_gradients(self._updaters.labels(None, parameters), parameters)
-
-    @contained("gradients")
-    def after_clip(self, parameters: list[Tensor], norm: Tensor, scale: Number | None) -> None:
-        """Clipping returns the norm from before it, which we then need not compute."""
+    def before_clip(self, parameters: list[Tensor], norm: Tensor | None, scale: Number | None) -> None:
+        """Clipping by a NaN norm spreads the NaN to every gradient, so its origin is looked for now."""
         clipped = set(map(id, parameters))
-        value = None if is_sharded(norm) else readable(norm)
-        if value is not None and clipped.isdisjoint(self._in_norm):
-            self._in_norm |= clipped
-            self._add_norm(self._context.courier.number(value), scale, None, [])
+        value = None if norm is None or is_sharded(norm) else readable(norm)
+        if not clipped.isdisjoint(self._in_norm):
+            return
+        if value is None:
+            self.read(self._clipped, parameters, scale)
+        else:
+            if self._context.publisher.reads:
+                self._summarise(None, parameters, scale)
+            if self._last_norm() is not norm:  # One norm may serve several groups of parameters.
+                self._last_norm = weakref.ref(cast("Tensor", norm))
+                self._add_norm(self._context.courier.number(value), scale, None, parameters)
+        self._in_norm |= clipped
 
     @contained("gradients")
     def read(self, updater: Updater, parameters: list[Tensor], scale: Number | None) -> None:
@@ -73,14 +74,22 @@ class Gradients:
                 self._add_norms(updater, rest, scale, summaries)
         elif not rest:
             return
-        elif self._norm_seconds < publisher.budget.room or publisher.steps % _RETIME_STEPS == 1:
-            started = perf_counter()
+        elif self.affords_norm() or publisher.steps >= self._retime_at:
+            started, self._retime_at = perf_counter(), 2 * publisher.steps + _RETIME_STEPS
             self._add_norms(updater, rest, scale, {})
-            self._norm_seconds += (perf_counter() - started - self._norm_seconds) / 2
+            self._norm_seconds = min(perf_counter() - started, 1.5 * self._norm_seconds)
         else:
             context.timeline.step.norm_is_whole = False
             if (norm := self._sentinel_norm(updater, parameters)) is not None:
                 self._add_norm(norm, scale, updater, parameters)
+
+    def affords_norm(self) -> bool:
+        return self._norm_seconds < self._context.publisher.budget.room
+
+    def take_back(self, parameters: list[Tensor], norm: float) -> None:
+        """Learn of a norm that the routine has read."""
+        self._in_norm = set(map(id, parameters))
+        self._context.timeline.step.norms = ((norm, None),)
 
     def _summarise(self, updater: Updater | None, parameters: list[Tensor], scale: Number | None) -> dict[int, Summary]:
         context, made = self._context, {}
@@ -129,15 +138,18 @@ class Gradients:
         if ready:
             self._add_norm(_norm_of(ready), scale, updater, parameters)
         for gradients in by_device.values():
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
-            self._add_norm(self._context.courier.number(norm), scale, updater, parameters)
+            self._add_norm(self._context.courier.number(joint_norm(gradients)), scale, updater, parameters)
 
-    def _sentinel_norm(self, updater: Updater, parameters: list[Tensor]) -> Number | None:
+    def sentinel_of(self, updater: Updater, parameters: list[Tensor]) -> int | None:
         """A NaN that is born in the backward pass flows to the first layers, so one small gradient shows it."""
         place = updater.sentinel
         if place is None or place >= len(parameters) or parameters[place].grad is None:
-            sizes = [(max(p.numel(), 4 * SAMPLE_SIZE), i) for i, p in enumerate(parameters) if p.grad is not None]
+            sizes = [(max(p.numel(), SAMPLE_SIZE), i) for i, p in enumerate(parameters) if p.grad is not None]
             place = updater.sentinel = min(sizes)[1] if sizes else None
+        return place
+
+    def _sentinel_norm(self, updater: Updater, parameters: list[Tensor]) -> Number | None:
+        place = self.sentinel_of(updater, parameters)
         gradient = None if place is None else parameters[place].grad
         if gradient is not None and (view := self._context.reducer.view(gradient)) is not None:
             return math.sqrt(np.vdot(view, view))
@@ -159,6 +171,12 @@ class Gradients:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         summarise = self._context.reducer.summarise
         return filter(None, [summarise("gradient", Label("", "", 0, ""), gradient) for gradient in gradients])
+
+
+def joint_norm(gradients: list[Tensor]) -> Tensor:
+    if len(gradients) == 1:
+        return cast("Tensor", torch.linalg.vector_norm(gradients[0]))
+    return cast("Tensor", torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))))
 
 
 def _norm_of(summaries: Iterable[Summary]) -> float:

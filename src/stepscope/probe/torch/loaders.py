@@ -28,7 +28,9 @@ class Loaders:
     def __init__(self, context: Context) -> None:
         self.faults = context.faults
         self.latest: _Loader | None = None
+        self.settled = 0  # The id of an iterator that has fed training, and of which nothing more is wanted.
         self._context = context
+        self._fetched_from = 0
         self._by_iterator: ByIdentity[_Loader] = ByIdentity()
         self._reported: set[_Loader] = set()
 
@@ -46,13 +48,14 @@ class Loaders:
             loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
         )
         self._by_iterator.set(iterator, known)
+        self.settled = 0
 
     def fetched(self, iterator: object) -> None:
-        self.latest = self._by_iterator.get(iterator)
+        self.latest, self._fetched_from = self._by_iterator.get(iterator), id(iterator)
 
     @contained("data loaders")
     def fed_training(self) -> None:
-        loader, self.latest = self.latest, None
+        loader, self.latest, self.settled = self.latest, None, self._fetched_from
         if loader is None or loader in self._reported or len(self._reported) >= _FACTS:
             return
         self._reported.add(loader)

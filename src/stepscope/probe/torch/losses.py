@@ -56,7 +56,7 @@ class Losses:
         loss = _loss_among(outputs)
         if loss is not None and (doubtful or loss.is_cpu):
             self._take(batch, loss, None)
-        if sampled:
+        if sampled and (context.publisher.sampled or (batch.wish is not None and "prediction" in batch.wish.kinds)):
             context.gap.open(self.in_training)
         elif loss is None and doubtful:
             # Sampling text or acting in an environment has no loss, so stop paying for the search there.

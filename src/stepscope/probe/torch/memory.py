@@ -18,6 +18,10 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _DTYPES = {getattr(torch, name): np.dtype(name) for name in ("float32", "float64", "int64", "int32", "uint8", "bool")}
 
+_HEAD = 48
+_HEAD_BYTES = 4 * _HEAD
+_head_at = (ctypes.c_float * _HEAD).from_address
+
 
 @functools.lru_cache(maxsize=1024)
 def _buffer_at(size: int) -> Any:
@@ -36,3 +40,11 @@ def view_of(tensor: Tensor) -> NDArray[Any] | None:
     except RuntimeError:  # It is sparse or inside a transform, and has no storage of its own.
         return None
     return np.frombuffer(_buffer_at(tensor.nbytes)(address), dtype)
+
+
+def head_of(tensor: Tensor) -> list[float] | None:
+    """The first values of a plain, dense float32 tensor on the host, with no operator run. None for any other."""
+    if tensor.dtype is not torch.float32 or tensor.nbytes < _HEAD_BYTES or not tensor.is_contiguous():
+        return None
+    address = tensor.data_ptr()
+    return _head_at(address)[:] if address else None

@@ -21,6 +21,7 @@ from stepscope.probe.summaries import Label
 _Value = TypeVar("_Value")
 
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
+_NO_MODELS = (torch.nn.modules.loss._Loss, torch.jit._trace.ONNXTracedModule)
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
@@ -119,14 +120,18 @@ class Models:
     def identify(self, module: Module) -> Layer | None:
         """The layer that an outermost call enters. A module without parameters is no model."""
         layer = self.layers.get(module)
-        if layer is not None:
+        if layer is not None and layer.model.root() is not None:  # Else it was in a wrapper that is gone.
             return layer if layer.path == "" or _has_parameters(module) else None
-        if isinstance(module, torch.nn.modules.loss._Loss) or not _has_parameters(module):
+        if isinstance(module, _NO_MODELS) or not _has_parameters(module):
             return None
         if type(module) is torch.nn.Sequential:  # A slice of a known model is a new object at every call.
             parts = [self.layers.get(child) for child in module if _has_parameters(child)]
             first = parts[0] if parts else None
-            if first is not None and all(part is not None and part.model is first.model for part in parts):
+            if (
+                first is not None
+                and first.model.is_alive()
+                and all(part is not None and part.model is first.model for part in parts)
+            ):
                 return first
         self.register(_owner_on_stack(module))
         if self.layers.get(module) is None:
@@ -135,10 +140,8 @@ class Models:
 
     def register(self, outermost: Module) -> Model:
         root = _unwrap(outermost)
-        known = self.layers.get(root)
-        if known is not None and known.path == "":
-            model = known.model
-        else:
+        model = self._models.get(root)
+        if model is None:
             kind = getattr(root, "original_name", None) if isinstance(root, torch.jit.ScriptModule) else None
             kind = kind or type(root).__name__
             if hasattr(root, "_get_fsdp_state"):  # fully_shard swaps the class for a subclass of it.

@@ -5,14 +5,14 @@ from __future__ import annotations
 import sys
 import timeit
 from collections.abc import Callable, Iterator
-from types import CodeType, GeneratorType
+from types import CodeType
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
 
-from stepscope.probe.callsite import caller_like, hide_frames
+from stepscope.probe.callsite import hide_frames
 from stepscope.probe.faults import contained
 from stepscope.probe.imports import ImportWatch
 from stepscope.probe.recorder import Recorder
@@ -30,6 +30,7 @@ class Patches:
         self.tracker = Tracker(recorder, self._seconds_per_pass)
         self._replacements = Replacements()
         self._active = True
+        self._norm_type: object = 2  # Of the latest total norm.
 
     def restart(self, recorder: Recorder) -> None:
         """Record a forked child on its own."""
@@ -55,12 +56,12 @@ class Patches:
 
     @contained("steps")
     def _patch_core(self) -> None:
-        self._replacements.wrap([torch.nn.Module], "__call__", self._module_call)
+        self._replacements.wrap(torch.nn.Module, "__call__", self._module_call)
         for owner in (torch.Tensor, torch.autograd):
-            self._replacements.wrap([owner], "backward", self._around(Tracker.before_backward, Tracker.after_backward))
+            self._replacements.wrap(owner, "backward", self._around(Tracker.before_backward, Tracker.after_backward))
         first = Tracker.first_argument
-        self._replacements.wrap([torch.optim.Optimizer], "__init__", self._around(first, Tracker.after_new_optimizer))
-        self._replacements.wrap([torch.nn.Module], "load_state_dict", self._around(first, Tracker.after_load))
+        self._replacements.wrap(torch.optim.Optimizer, "__init__", self._around(first, Tracker.after_new_optimizer))
+        self._replacements.wrap(torch.nn.Module, "load_state_dict", self._around(first, Tracker.after_load))
 
         def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             if not _is_traced():
@@ -69,7 +70,7 @@ class Patches:
 
         def after_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             if not _is_traced():
-                self.tracker.after_optimizer()
+                self.tracker.after_optimizer(optimizer)
 
         self._replacements.on_undo(register_optimizer_step_pre_hook(before_step).remove)
         self._replacements.on_undo(register_optimizer_step_post_hook(after_step).remove)
@@ -77,13 +78,16 @@ class Patches:
     @contained("data loaders")
     def _patch_loaders(self) -> None:
         fetch = self._around(Tracker.before_fetch, Tracker.after_fetch)
-        self._replacements.wrap([dataloader._BaseDataLoaderIter], "__next__", fetch)
-        self._replacements.wrap([dataloader.DataLoader], "__iter__", fetch)
+        self._replacements.wrap(dataloader._BaseDataLoaderIter, "__next__", fetch)
+        self._replacements.wrap(dataloader.DataLoader, "__iter__", fetch)
 
     @contained("gradient clipping")
     def _patch_clipping(self) -> None:
-        for name in ("clip_grad_norm_", "clip_grad_value_"):
-            self._replacements.wrap([torch.nn.utils.clip_grad, torch.nn.utils], name, self._clip)
+        # `clip_grad_norm_` calls the first two, so it is seen even if the script imported it before we came.
+        public, home = torch.nn.utils, torch.nn.utils.clip_grad
+        self._replacements.wrap(home, "_get_total_norm", self._total_norm, (public, "get_total_norm"))
+        self._replacements.wrap(home, "_clip_grads_with_norm_", self._clip, (public, "clip_grads_with_norm_"))
+        self._replacements.wrap(home, "clip_grad_value_", self._clip, (public, "clip_grad_value_"))
 
     @contained("loss scaling")
     def _patch_scaler(self) -> None:
@@ -93,7 +97,7 @@ class Patches:
             "step": Tracker.after_scaler_step,
         }
         for name, after in methods.items():
-            self._replacements.wrap([torch.amp.GradScaler], name, self._around(Tracker.before_scaler, after))
+            self._replacements.wrap(torch.amp.GradScaler, name, self._around(Tracker.before_scaler, after))
 
     def _module_call(self, original: Function) -> Function:
         def module_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -141,30 +145,39 @@ class Patches:
 
         return wrap
 
+    def _total_norm(self, original: Function) -> Function:
+        def total_norm(*args: Any, **kwargs: Any) -> Any:
+            if _is_traced():
+                return original(*args, **kwargs)
+            self._norm_type = args[1] if len(args) > 1 else kwargs.get("norm_type", 2)
+            try:
+                return original(*args, **kwargs)
+            except BaseException as error:
+                hide_frames(error)
+                raise
+
+        return total_norm
+
     def _clip(self, original: Function) -> Function:
+        by_value = "value" in original.__name__
+
         def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
             if _is_traced():
                 return original(parameters, *args, **kwargs)
-            tracker, token, result = self.tracker, None, FAILED
+            tracker, token = self.tracker, None
             if isinstance(parameters, (torch.Tensor, list, tuple, Iterator)) and self._active:
-                listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-                # torch warns of a generator that is empty, so that one is handed on as it came.
-                parameters = parameters if not listed and isinstance(parameters, GeneratorType) else listed
-                token = tracker.before_clip(listed)
-            compiled = tracker.context.compiled
+                parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+                limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
+                norm = args[1] if len(args) > 1 else kwargs.get("total_norm")
+                token = tracker.before_clip(parameters, limit, None if by_value or self._norm_type != 2 else norm)
             try:
-                if compiled:
-                    result = original(parameters, *args, **kwargs)
-                else:
-                    result = caller_like(sys._getframe(1))(original, (parameters, *args), kwargs)
+                return original(parameters, *args, **kwargs)
             except BaseException as error:
-                hide_frames(error, 1 if compiled else 2)
+                hide_frames(error)
                 raise
             finally:
                 if token is not None:
-                    order = args[1] if len(args) > 1 else kwargs.get("norm_type", 2)
-                    tracker.after_clip(token, result if order == 2 else None)
-            return result
+                    tracker.after_clip(token)
 
         return clip
 
@@ -173,7 +186,13 @@ class Patches:
         """After a graph break, Dynamo compiles every function that is called. Ours must not be among them."""
         frames = torch._C._dynamo.eval_frame
         skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-        wrappers = (self._module_call, self._around, self._clip, vars(Patches._patch_core)["__wrapped__"])
+        wrappers = (
+            self._module_call,
+            self._around,
+            self._clip,
+            self._total_norm,
+            vars(Patches._patch_core)["__wrapped__"],
+        )
         for factory in wrappers:
             for code in _inner_code(factory.__code__):
                 frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, default))
@@ -195,7 +214,7 @@ class Patches:
 
             return set_eval_frame
 
-        self._replacements.wrap([sys.modules["torch._dynamo.eval_frame"]], "_maybe_set_eval_frame", wrap)
+        self._replacements.wrap(sys.modules["torch._dynamo.eval_frame"], "_maybe_set_eval_frame", wrap)
         return True
 
 

@@ -34,6 +34,7 @@ PIECE = 1 << 16  # Stays in the cache for all four passes.
 _NATIVE = (torch.float32, torch.float64)
 _FLOAT32 = np.dtype(np.float32)
 _ONES = np.ones(1 << 14, np.float32)
+_new = tuple.__new__  # Skips the Python code in a NamedTuple's constructor.
 _vdot = getattr(np.vdot, "_implementation", np.vdot)
 _NAMES = {dtype: str(dtype)[6:] for dtype in list(vars(torch).values()) if type(dtype) is torch.dtype}
 
@@ -91,7 +92,7 @@ class Reducer:
         if values is not None:
             summary = Summary(kind, label, _NAMES[tensor.dtype], tensor.shape, len(values))
             if copy:
-                summary.whole = (Block(summary.dtype, summary.shape, values.copy()),)
+                summary.whole = (_new(Block, (summary.dtype, summary.shape, values.copy())),)
             if not measure or self.measure_view(summary, values):
                 return summary
         if not is_eager():
@@ -125,14 +126,17 @@ class Reducer:
                 return False
             values = values.astype(np.float64)
         if size <= PIECE:
-            totals = Totals(*_four(values))
+            totals = _new(Totals, (*_four(values), 1.0, 0.0, 0.0, 0.0))
         else:
             lows, highs, sums, squares = zip(*[_four(values[n : n + PIECE]) for n in range(0, size, PIECE)])
             totals = Totals(min(lows), max(highs), sum(sums), sum(squares))
         if not (1e-20 < totals.squares < math.inf or totals.is_sound()):
             return False
         sample = values[:: sample_stride(size)]
-        summary.totals, summary.sample = [totals], (sample.copy() if summary.dtype == "float64" else sample.astype(_FLOAT32),)
+        summary.totals, summary.sample = (
+            [totals],
+            (sample.copy() if summary.dtype == "float64" else sample.astype(_FLOAT32),),
+        )
         return True
 
     def measure(self, summary: Summary, values: Tensor) -> None:

@@ -27,6 +27,7 @@ from stepscope.probe.torch.forward import Forward, ModelCall
 from stepscope.probe.torch.loaders import Loaders
 from stepscope.probe.torch.losses import Losses
 from stepscope.probe.torch.origin import Origin
+from stepscope.probe.torch.routine import Routine
 from stepscope.probe.torch.tensors import readable
 from stepscope.probe.torch.transforms import is_eager
 from stepscope.probe.torch.updates import Updates
@@ -58,8 +59,10 @@ class Tracker:
         self._forward = Forward(context, losses, self._loaders)
         self._origin = Origin(context, self._forward)
         self._updates = Updates(context, self._forward, losses, self._origin)
+        self._routine = Routine(context, self._forward, self._updates)
         self._thread: int | None = None
         self._in_forward = self._in_fetch = False
+        self._hidden = 0.0
         self._last_backward = -_HANDOVER_SECONDS
 
     def _begin(self) -> None:
@@ -91,6 +94,9 @@ class Tracker:
         context = self.context
         if not module._modules and not module._parameters:
             return None  # A loss or a transform, which the gap sees into.
+        if self._routine.thread == get_ident() and (call := self._routine.enter_module(module, args, kwargs)):
+            self._in_forward, self.listener = True, None
+            return call
         if not is_eager() or (context.compiled and isinstance(module, torch.fx.GraphModule)):
             self._gap.close()
             return None
@@ -109,11 +115,16 @@ class Tracker:
 
     @_door
     def leave_module(self, call: ModelCall, module: nn.Module, output: object) -> None:
+        self._in_forward, self.listener = False, self
+        if self._routine.thread is not None:
+            self._routine.leave_module(output)
+            self.passed = 0
+            return
         timeline = self._timeline
         timeline.pause()
-        self._in_forward, self.listener = False, self
         self._forward.end(call, module, output)
         timeline.batch.hidden += (self.passed + _UNTIMED_PASSES) * self._seconds_per_pass
+        self._hidden = timeline.batch.hidden if not self.context.publisher.reads else self._hidden
         self.passed = 0
         timeline.resume(call.phase)
 
@@ -121,6 +132,11 @@ class Tracker:
     def before_fetch(self, args: Arguments, kwargs: dict[str, Any]) -> object:
         if self.listener is not self or self._thread not in (None, get_ident()):
             return None
+        if self._routine.thread is not None:
+            if id(args[0]) == self._loaders.settled and self._routine.fetching(True):
+                self._in_fetch, self.listener = True, None
+                return args[0], OTHER
+            self._routine.end()
         self._begin()
         if self._thread is None:
             self._timeline.forget_time()
@@ -135,6 +151,8 @@ class Tracker:
     def after_fetch(self, token: tuple[Any, int], result: object) -> None:
         source, phase = token
         self._in_fetch, self.listener = False, self
+        if self._routine.thread is not None and self._routine.fetching(False):
+            return
         self._timeline.pause()
         if result is FAILED:
             pass
@@ -147,6 +165,9 @@ class Tracker:
     @_door
     def before_backward(self, args: Arguments, kwargs: dict[str, Any]) -> object:
         ours = get_ident() == self._thread
+        if ours and self._routine.thread is not None and self._routine.before_backward(args):
+            self.in_backward, self.listener = True, None
+            return None, OTHER, self
         # What follows an eager forward pass is eager too.
         eager = (ours and self._timeline.batch.grad and not self._in_forward) or is_eager()
         if self._in_fetch or not eager or not (ours or self._become_worker() or self._take_over()):
@@ -168,12 +189,19 @@ class Tracker:
         """Follow the thread that trains, if the one that we follow does not."""
         if self._thread is None or self._in_forward or perf_counter() - self._last_backward < _HANDOVER_SECONDS:
             return False
+        self._routine.end()
         self._thread = get_ident()
         return True
 
     @_door
     def after_backward(self, token: Any, result: object) -> None:
         loss, phase, listener = token
+        if self._routine.thread is not None:
+            if result is not FAILED:
+                self.in_backward, self.listener, self._last_backward = False, listener, perf_counter()
+                self._routine.after_backward()
+                return
+            self._routine.end()
         if loss is not None and self.context.courier.busy:
             self._updates.await_loss(loss)
         self._timeline.pause()
@@ -187,6 +215,8 @@ class Tracker:
 
     @_door
     def before_optimizer(self, optimizer: Optimizer, has_closure: bool, frame: FrameType) -> None:
+        if self._routine.thread == get_ident() and self._routine.before_optimizer(optimizer, has_closure, frame):
+            return
         if self.in_backward:
             self._updates.stepped_in_backward = True
         elif (self._timeline.batch.backward or is_eager()) and (
@@ -199,29 +229,39 @@ class Tracker:
             self._timeline.resume(OPTIMIZER)
 
     @_door
-    def after_optimizer(self) -> None:
-        if self._updates.stepping is not None and get_ident() == self._thread and not self.in_backward:
+    def after_optimizer(self, optimizer: Optimizer) -> None:
+        if self._routine.thread == get_ident():
+            self._updates.optimizer_steps += 1
+            self._routine.after_optimizer()
+        elif self._updates.stepping is not None and get_ident() == self._thread and not self.in_backward:
             self._timeline.pause()
             ended = self._updates.after_step()
             self._timeline.resume(OPTIMIZER if not ended else FORWARD if self._in_forward else OTHER)
+            if ended and self.listener is self and not self.context.publisher.reads:
+                self._routine.begin(optimizer, get_ident(), self._hidden)
 
     @_door
-    def before_clip(self, parameters: list[Tensor]) -> object:
+    def before_clip(self, parameters: list[Tensor], limit: object, norm: object) -> object:
+        """`norm` is the gradients' L2 norm, where the clipping has computed that."""
+        if self._routine.thread == get_ident() and self._routine.before_clip(parameters, norm):
+            return OTHER
         if get_ident() != self._thread or self.in_backward or not (self._timeline.batch.backward or is_eager()):
             return None
         self._gap.close()
         self._timeline.pause()
-        self._updates.gradients.before_clip(parameters, self._updates.scaling.factor())
-        token = parameters, self._timeline.phase
+        known = norm if isinstance(norm, Tensor) else None
+        self._updates.gradients.before_clip(parameters, known, self._updates.scaling.factor())
+        phase = self._timeline.phase
         self._timeline.resume(OPTIMIZER)
-        return token
+        return phase
 
     @_door
-    def after_clip(self, token: Any, norm: object) -> None:
-        self._timeline.pause()
-        if isinstance(norm, Tensor):
-            self._updates.gradients.after_clip(token[0], norm, self._updates.scaling.factor())
-        self._timeline.resume(token[1])
+    def after_clip(self, phase: Any) -> None:
+        if self._routine.thread is not None:
+            self._routine.switch(perf_counter(), phase)
+        else:
+            self._timeline.pause()
+            self._timeline.resume(phase)
 
     @_door
     def before_scaler(self, args: Arguments, kwargs: dict[str, Any]) -> object:
@@ -229,6 +269,7 @@ class Tracker:
         values = (*args, *kwargs.values())
         if get_ident() != self._thread or len(values) < 2 or not values[0].is_enabled() or not is_eager():
             return None
+        self._routine.end()
         self._gap.close()
         return values[0], values[1], self._updates.optimizer_steps
 
@@ -266,6 +307,7 @@ class Tracker:
     def set_compiled(self, compiled: bool) -> None:
         self.context.compiled = compiled
         if compiled:
+            self.context.met_compiled = True
             self._gap.close()
 
     @_door
@@ -301,7 +343,9 @@ class Tracker:
         if self._thread is None:
             return otherwise
         batch, steps = self._timeline.batch, self.context.publisher.steps
-        under_way = batch.backward or self._timeline.step.batches or (batch.grad and batch.training)
+        under_way = (
+            self._routine.stage or batch.backward or self._timeline.step.batches or (batch.grad and batch.training)
+        )
         return steps if under_way else max(steps - 1, 0)
 
     def finish(self) -> None:
@@ -312,6 +356,7 @@ class Tracker:
 
     @_door
     def _finish(self) -> None:
+        self._routine.end()
         if not self._timeline.batch.backward and self._timeline.batch.training:
             self._origin.in_abandoned_batch()
         if self._updates.unsettled:

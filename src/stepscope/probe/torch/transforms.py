@@ -15,7 +15,7 @@ def is_eager() -> bool:
         or _C._current_graph_task_id() != -1  # A checkpoint that `autograd.grad` is recomputing.
         or torch.compiler.is_compiling()
         or (_C._len_torch_dispatch_stack() and _is_symbolic())
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        or (torch.cuda._initialized and torch.cuda.is_current_stream_capturing())
     )
 
 

@@ -38,7 +38,7 @@ class Updaters:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._optimizers: ByIdentity[Updater] = ByIdentity()
-        self._labels: dict[int, Label] = {}
+        self.labelled: dict[int, Label] = {}
         self._labelled_step = -1
         self._serials = itertools.count(BY_HAND + 1)
 
@@ -65,8 +65,8 @@ class Updaters:
 
     def labels(self, updater: Updater | None, parameters: list[Tensor]) -> list[Label]:
         """Name parameters after their models. One that belongs to none is named by its place."""
-        models, known = self._context.models, self._labels
-        if self._labelled_step != self._context.publisher.steps or not all(id(p) in known for p in parameters):
+        models, known = self._context.models, self.labelled
+        if self._labelled_step != self._context.publisher.steps or not known.keys() >= set(map(id, parameters)):
             known = self._known_labels()
         unknown = [parameter for parameter in parameters if id(parameter) not in known]
         if unknown and updater is not None and not updater.searched_for_models:
@@ -84,8 +84,8 @@ class Updaters:
 
     def _known_labels(self) -> dict[int, Label]:
         self._labelled_step = self._context.publisher.steps
-        self._labels = {id(tensor): label for label, tensor in self.parameters_of(self._context.models.alive())}
-        return self._labels
+        self.labelled = {id(tensor): label for label, tensor in self.parameters_of(self._context.models.alive())}
+        return self.labelled
 
     def parameters_of(self, models: list[Model]) -> list[tuple[Label, Tensor]]:
         return [parameter[:2] for model in models for parameter in model.parameters()]

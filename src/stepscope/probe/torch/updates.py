@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stepscope.probe import callsite
-from stepscope.probe.records import Loss
+from stepscope.probe.records import Loss, Step
 from stepscope.probe.torch import graph
 from stepscope.probe.torch.clearing import Clearing
 from stepscope.probe.torch.context import Context
@@ -32,7 +32,6 @@ class _Stepping:
     depth = 1
     backward_passes = 0
     inner: tuple[int, ...] = ()
-    has_read = False
 
     def __init__(self, updater: Updater, frame: FrameType) -> None:
         self.updater = updater
@@ -55,11 +54,11 @@ class Updates:
         self._origin = origin
         self._by_hand = ByHand(context, self.updaters)
         self._weights = Weights(context, self.updaters)
-        self._clearing = Clearing(context, self.updaters)
+        self.clearing = Clearing(context, self.updaters)
         self._coverage = Coverage(context, self.updaters)
         self._passes = 0  # Backward passes since the last update.
         self._usual_passes = 0  # The most that an optimizer's step has followed.
-        self._watching_hand = False
+        self._watching_hand = self._had_closure = False
         self._last_model: str | None = None
 
     def before_backward(self, tensor: Tensor | None) -> Loss | None:
@@ -71,7 +70,7 @@ class Updates:
         if self.scaling.in_use:
             tensor = self.scaling.before_backward(tensor)
         self._passes += 1
-        self._clearing.before_backward(site)
+        self.clearing.before_backward(site)
         # An optimizer that stays silent for longer than ever before may have been compiled.
         self._watching_hand = self.stepping is None and self._passes > self._usual_passes
         if self._watching_hand:
@@ -92,6 +91,19 @@ class Updates:
             context.courier.send()
         return loss
 
+    def was_routine(self, step: Step) -> bool:
+        """Whether a step had one backward pass and then one plain update, and nothing is left open."""
+        plain = step.batches == len(step.losses) == 1 and step.loss_scale is None and not step.non_finite
+        return plain and not (self.unsettled or self._had_closure or self._origin.found or self._passes)
+
+    def take_back(self, loss: Loss, has_ended: bool) -> None:
+        """Learn of a backward pass that the routine has seen."""
+        batch = self._context.timeline.batch
+        batch.backward, self._passes = True, 1
+        batch.losses.append(loss)
+        if has_ended:
+            self.after_backward(loss)
+
     def await_loss(self, loss: Loss) -> None:
         """Wait for the forward pass alone. The backward pass is queued behind it, so the device stays busy."""
         if isinstance(loss.value, Later) and not self._origin.found:
@@ -104,7 +116,7 @@ class Updates:
         self._forward.calls, self._forward.unanswered = [], 0
         if stepping is not None:
             stepping.backward_passes += 1
-            if not stepping.has_read:
+            if stepping.backward_passes == 1:
                 self.gradients.forget()
                 self._read(stepping)
             return
@@ -144,7 +156,7 @@ class Updates:
             if moved or (self._expects_hand() and (moved is None or no_optimizer)):
                 updater = self._by_hand.updater
                 self._weights.after_update()
-                self._clearing.after_update(updater, updater.parameters() if moved else [], bool(moved))
+                self.clearing.after_update(updater, updater.parameters() if moved else [], bool(moved))
                 step.updaters, self._usual_passes = (BY_HAND,), 0
                 why = "no optimizer was seen, so each backward pass counts as a step"
                 if not no_optimizer:
@@ -185,7 +197,9 @@ class Updates:
         found_inf = getattr(optimizer, "found_inf", None)  # A fused optimizer skips by itself.
         if isinstance(found_inf, Tensor):
             self._context.timeline.step.skipped = self._context.courier.number(found_inf)
-        if not has_closure:
+        self._had_closure = has_closure
+        # A closure usually makes the gradients, but Lightning's manual mode passes one that does nothing.
+        if not has_closure or self._context.timeline.batch.backward:
             self._read(stepping)
 
     def _note_rate(self, optimizer: Optimizer) -> None:
@@ -195,7 +209,6 @@ class Updates:
             step.lr = self._context.courier.number(rate) if isinstance(rate, Tensor) else float(rate)
 
     def _read(self, stepping: _Stepping) -> None:
-        stepping.has_read = True
         updater, parameters = stepping.updater, stepping.parameters
         self.gradients.read(
             updater, parameters, self.scaling.factor((updater.serial,)) if self.scaling.in_use else None
@@ -229,7 +242,7 @@ class Updates:
 
     def _updated(self, updater: Updater, parameters: list[Tensor], inner: tuple[int, ...]) -> None:
         step = self._context.timeline.step
-        self._clearing.after_update(updater, parameters, True)
+        self.clearing.after_update(updater, parameters, True)
         self._usual_passes = max(self._usual_passes, self._passes, 1)
         self._watching_hand = False
         step.updaters += (updater.serial, *inner)

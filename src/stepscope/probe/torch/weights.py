@@ -43,9 +43,9 @@ class Weights:
             weight = reducer.summarise("weight", label, parameter, sampled, wish)
             if weight is not None:
                 self.pending.append(weight)
-                if sampled and parameter.grad is not None and weight.elements:
+                if sampled and parameter.grad is not None:
                     room -= self._remember(weight, parameter, room)
-        if wish is not None:
+        if wish is not None and len(self._updaters.labelled) > len(parameters):
             self._save_the_frozen(models)
 
     def _save_the_frozen(self, models: list[Model]) -> None:

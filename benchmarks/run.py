@@ -1,0 +1,139 @@
+"""Print the tables of docs/performance.md. Name parts to run only those; --quick only shows that they work."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from alternation import Figure
+
+# Left alone, glibc returns memory to the kernel at whim, and page faults then move a step by several percent.
+_STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+_HERE = Path(__file__).parent
+_SMDEBUG_PYTHON = _HERE.parent / ".venv-smdebug/bin/python"
+_WORKLOADS = ("MLP", "CNN", "GPT")
+_PEERS = {
+    "wandb": "wandb, with activations",
+    "wandb_as_shipped": "`wandb.watch`, no activations",
+    "smdebug": "smdebug's reductions",
+    "tensorboard": "TensorBoard histograms",
+}
+
+
+def table(*rows):
+    header, *body = rows
+    for row in (header, ["---"] * len(header), *body):
+        print(f"| {' | '.join(row)} |")
+    print(flush=True)
+
+
+def added(rounds, side="watched"):
+    return Figure.of([each[side] - each["plain"] for each in rounds])
+
+
+def steady(quick):
+    import step_cost
+
+    rows = [("Default settings", "Plain step", "Added", "Added, as a share")]
+    for name in _WORKLOADS[: 1 if quick else None]:
+        rounds = step_cost.added_time(name, *((2, 0.1) if quick else (15, 1.5 if name == "MLP" else 4)))
+        plain, share = (
+            Figure.of([r["plain"] for r in rounds]),
+            Figure.of([r["watched"] / r["plain"] - 1 for r in rounds]),
+        )
+        rows.append((name, f"{plain.median * 1e3:.1f} ms", added(rounds).text(" ms", 1e3, 3), share.text("%", 100)))
+    table(*rows)
+
+
+def sampled(quick):
+    import step_cost
+
+    names = _WORKLOADS[: 1 if quick else None]
+    ours = [added(step_cost.added_time(name, *((2, 0.1) if quick else (9, 0.6)), stats_every=1)) for name in names]
+    rows = [("Added to a step with statistics", *names), ("stepscope", *(each.text(" ms", 1e3, 1) for each in ours))]
+    for peer, title in ({"tensorboard": _PEERS["tensorboard"]} if quick else _PEERS).items():
+        python, cells = _SMDEBUG_PYTHON if peer == "smdebug" else sys.executable, []
+        for name, own in zip(names, ours, strict=True):
+            command = [python, _HERE / "peers.py", peer, name, "2" if quick else "5"]
+            lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+            theirs = added(json.loads(next(line for line in lines if line.startswith("[{"))))
+            cells.append(f"{theirs.text(' ms', 1e3, 0)}, {theirs.median / own.median:.1f}×")
+        rows.append((title, *cells))
+    table(*rows)
+
+
+def saving(quick):
+    import saving_cost
+
+    rows = [("Whole tensors", "A plain copy adds", "Saving adds", "Ratio")]
+    for name in _WORKLOADS[: 1 if quick else None]:
+        rounds = saving_cost.measure(name, 2 if quick else 9)
+        ratio = Figure.of([(r["saving"] - r["plain"]) / (r["copy"] - r["plain"]) for r in rounds])
+        rows.append((name, *(added(rounds, side).text(" ms", 1e3) for side in ("copy", "saving")), ratio.text("×")))
+    table(*rows)
+
+
+def job(quick):
+    import job_cost
+
+    short = job_cost.pairs(2 if quick else 7, 50 if quick else 1000)
+    rows = [("A whole job", "Measured")]
+    for title, key in (("Added before the first step ends", "start"), ("Added at exit, after 1,000 steps", "exit")):
+        rows.append((title, Figure.of([watched[key] - plain[key] for plain, watched in short]).text(" s")))
+    if not quick:
+        long = job_cost.pairs(3, 100_000, layers=3)
+        for title, place in (("10,000", 1), ("100,000", -1)):
+            more = Figure.of([watched["memory"][place] - plain["memory"][place] for plain, watched in long])
+            rows.append((f"Memory added after {title} steps", more.text(" MB", 1e-6, 1)))
+        for title, jobs in (("the MLP", job_cost.pairs(3, 8000)), ("thousands of steps a second", long)):
+            share = Figure.of([watched["supervisor"] for _, watched in jobs])
+            rows.append((f"Supervisor, of a core, on {title}", share.text("%", 100, 1)))
+    table(*rows)
+
+
+def reading(quick):
+    import reading_cost
+
+    rows = [("Steps", "Layers", "Workers", "Open, read the loss", "Rules and report", "Report", "Peak memory", "Spike")]
+    sizes = [(100_000, 10, 1), (1_000_000, 10, 1), (100_000, 100, 1), (100_000, 10, 10)]
+    for size in [(3000, 2, 1)] if quick else sizes:
+        rounds = reading_cost.measure(*size, 2 if quick else 5)
+        times = [Figure.of([r[key] for r in rounds]).text(" s") for key in ("open", "report")]
+        last = rounds[-1]
+        cells = (
+            f"{last['bytes'] / 1e6:.1f} MB",
+            f"{last['memory'] / 1e6:.0f} MB",
+            "shown" if last["spike"] else "lost",
+        )
+        rows.append((*(f"{count:,}" for count in size), *times, *cells))
+    table(*rows)
+
+
+def depth(quick):
+    import step_cost
+
+    rows = [("Layers", "Added to a step with statistics", "Added to any other step")]
+    for layers in (10,) if quick else (10, 100):
+        cells = [added(step_cost.added_time(layers, 2 if quick else 9, 0.3, stats_every=n)) for n in (1, 10**9)]
+        rows.append((str(layers), *(cell.text(" ms", 1e3) for cell in cells)))
+    table(*rows)
+
+
+PARTS = {part.__name__: part for part in (steady, sampled, saving, job, reading, depth)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
+    parser.add_argument("--quick", action="store_true")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()!r}. Choose from: {', '.join(PARTS)}")
+    if not _STEADY_HEAP.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | _STEADY_HEAP)
+    import torch
+
+    torch.set_num_threads(1)
+    for chosen in arguments.parts or PARTS:
+        PARTS[chosen](arguments.quick)

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from stepscope.format.errors import unknown_name
 from stepscope.rules.engine import diagnose
 from stepscope.rules.finding import Finding
+from stepscope.scene import Scene, read_scene
 from stepscope.store.catalog import find_run
 from stepscope.store.reader import Store
 from stepscope.store.shards import merge_shards
@@ -109,6 +110,11 @@ class Run:
         with self._reading():
             narrowed = {"model": model, "call": call, "worker": worker, "attempt": attempt}
             return SavedTensors(self._store).read(name, step, mode, kind=kind, **narrowed)
+
+    def scene(self, *, worker: str | None = None) -> Scene:
+        """The batch, weights and random state of the step that made the first NaN. Raises `StepscopeError` if none."""
+        with self._reading():
+            return read_scene(self._store, worker)
 
     def system(self) -> pd.DataFrame:
         """Samples of CPU, memory, disk, network and GPUs."""

@@ -74,6 +74,10 @@ def file_for(folder: RunFolder, worker: str, attempt: int, mode: str, step: int,
     return TensorFile(folder.tensors / f"{worker}.{attempt}" / name, worker, attempt, mode, step, listed)
 
 
+def scene_path(folder: RunFolder, process_key: str) -> Path:
+    return folder.tensors / f"scene.{process_key}.safetensors"
+
+
 def list_files(folder: RunFolder) -> list[TensorFile]:
     files = []
     for path in folder.tensors.glob("*/*.safetensors"):

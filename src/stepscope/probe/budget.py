@@ -31,6 +31,7 @@ class Budget:
         self._plain_cost = self._step_seconds = self._elapsed = 0.0
         self._steps, self._seconds, self._cost = 0, 0.0, 0.0  # Of the plain steps since the last plan.
         self._alarmed = False
+        self._insistences = 16
         self._next_alarm, self._alarm_pause = 0, 2
 
     def pay(self, step: int, seconds: float, cost: float, sampled: bool, steps: int = 1) -> None:
@@ -72,6 +73,17 @@ class Budget:
             calm = step - self._next_alarm > 8 * self._alarm_pause
             self._alarm_pause = max(self._alarm_pause // 2, 2) if calm else self._alarm_pause * 2
             self._next_alarm = step + self._alarm_pause
+
+    def insist(self, wanted: bool) -> None:
+        """Sample the next step to confirm a suspicion. A run has only so many of those."""
+        if wanted and self._insistences:
+            self._alarmed, self._insistences = True, self._insistences - 1
+
+    def spares(self, seconds: float) -> bool:
+        """Whether one step may cost this much more. What its share cannot pay comes out of the opening."""
+        if seconds > self.room:
+            self._opening -= seconds if self._opening > 0 else 0
+        return seconds <= self.room or self._opening > 0
 
     def takes_sample(self, step: int) -> bool:
         alarmed, self._alarmed = self._alarmed, False

@@ -38,6 +38,7 @@ class Publisher:
         self.budget = Budget(recorder.settings)
         self.wishes = Wishes(recorder)
         self.steps = 0
+        self.evaluated_at = -1
         self.sampled = True  # Whether the training step under way gets statistics.
         self.wish: Wish | None = None  # Which of its tensors are saved whole.
         self.reads = True  # Either of the two.
@@ -97,6 +98,7 @@ class Publisher:
         batch.mode = mode = "predict" if batch.loss is None else "eval"
         batch.index, batch.train_step = self._batches[mode], self.steps
         self._batches[mode] += 1
+        self.evaluated_at = self.steps
         if batch.end >= self._memory_due:
             self._read_memory(batch)
         self._device.when_delivered(functools.partial(self._finish_batch, batch))
@@ -119,7 +121,8 @@ class Publisher:
         self.budget.pay(step.index, sum(step.seconds), cost if step.sampled or not step.wish else 0.0, step.sampled)
         if step.losses:
             size, typical = abs(number(step.losses[0].value)), self.typical_loss
-            if step.non_finite or not size <= SPIKE * typical or size == math.inf:
+            stopped = bool(step.norms) and number(step.norms[0][0]) == 0
+            if stopped or step.non_finite or not size <= SPIKE * typical or size == math.inf:
                 self.budget.alarm(step.index)
             self.typical_loss = typical + (size - typical) / 16 if typical < math.inf else size
         if step.own_losses and step.own_losses < len(step.losses) and not self._rivals_noted:
@@ -138,7 +141,9 @@ class Publisher:
             batch.take_device_times()
         if batch.summaries:
             self._save(batch, self.wishes.at((batch.mode, batch.index)))
-        batch.summaries, batch.facts = [], []
+        for note in batch.if_evaluation if batch.mode == "eval" else ():
+            note()
+        batch.summaries, batch.facts, batch.if_evaluation = [], [], ()
         self._writer.defer(span_rows.of_batch, batch, 2)
 
     def _hand_over(self, step: Step) -> None:

@@ -85,6 +85,7 @@ class Batch(Span):
     source: str | None = None
     dataset_size: int | None = None
     wish: Wish | None = None
+    if_evaluation: tuple[Callable[[], None], ...] = ()  # Facts that hold only if this turns out to be one.
     marks: tuple[Callable[[], object], ...] = ()  # Weak references that die with the graph.
 
     def graph_is_alive(self) -> bool:

@@ -61,7 +61,7 @@ class Session:
     def adopt(self, objects: tuple[object, ...]) -> None:
         """Take note of models and optimizers that were made before we were attached."""
         if self._torch is not None:
-            self._torch.tracker.adopt(objects)
+            self._torch.tracker.set_up.adopt(objects)
 
     @contained("logged values")
     def log(self, values: dict[str, Any]) -> None:
@@ -98,7 +98,7 @@ class Session:
             self._loggers.remove()
             if patches is not None:
                 patches.remove()
-                patches.tracker.finish()
+                patches.tracker.finish(error is None)
             if self.faults.disabled and self.recorder.record.pid == os.getpid():
                 self.recorder.start()  # So that the report can say what failed, even if that was everything.
             self.recorder.close(error)

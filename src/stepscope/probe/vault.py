@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from stepscope.format import tensor_file
 from stepscope.format.errors import reason
 from stepscope.format.files import replace_with_pieces
+from stepscope.format.layout import RunFolder
 from stepscope.format.tensor_file import Block, Entry, TensorFile
 from stepscope.probe.faults import contained
 from stepscope.probe.summaries import Summary
@@ -125,8 +126,7 @@ class Vault:
         try:
             file.path.parent.mkdir(parents=True, exist_ok=True)
             kept = self._survey()
-            disk = shutil.disk_usage(folder.path)
-            spare = disk.free - min(RESERVE_BYTES, disk.total / 10) + sum(kept.values())
+            spare = spare_bytes(folder) + sum(kept.values())
             why = _THINNED if self._share < spare else _FULL
             if size > min(self._share, spare):
                 self._lose(parcel.mode, parcel.step, _TOO_LARGE if size > self._share else why)
@@ -181,7 +181,7 @@ class Vault:
             self._kept = {f: f.path.stat().st_size for f in tensor_file.list_files(folder) if f.worker == name}
         if time.monotonic() - self._surveyed >= SURVEY_SECONDS or len(self._kept) < 4:
             self._surveyed = time.monotonic()
-            workers = {path.name.rpartition(".")[0] for path in folder.tensors.iterdir()}
+            workers = {path.name.rpartition(".")[0] for path in folder.tensors.iterdir() if path.is_dir()}
             vitals = _bytes_under(folder.live) + _bytes_under(folder.tables)
             self._share = (self._recorder.settings.disk_budget_gb * 1e9 - vitals) / len(workers)
         return self._kept
@@ -197,6 +197,11 @@ class Vault:
         self.faults.warn(
             "storage" if why == _FULL else topic or f"tensors {why}", f"{what}, because {why}. Training goes on."
         )
+
+
+def spare_bytes(folder: RunFolder) -> float:
+    disk = shutil.disk_usage(folder.path)
+    return disk.free - min(RESERVE_BYTES, disk.total / 10)
 
 
 def _release(summaries: Sequence[Summary]) -> None:

@@ -13,11 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.loss import _Loss
 
+from stepscope.probe import callsite
 from stepscope.probe.records import FORWARD
 from stepscope.probe.summaries import Label, Summary
+from stepscope.probe.torch import attention
 from stepscope.probe.torch.context import Context
 from stepscope.probe.torch.doors import door
-from stepscope.probe.torch.loss_inputs import LossCall
+from stepscope.probe.torch.loss_inputs import LOSS_FUNCTIONS, LossCall
 from stepscope.probe.torch.losses import Losses
 from stepscope.probe.torch.models import Layer, join
 from stepscope.probe.torch.tensors import Unseen, find_tensors, readable
@@ -30,7 +32,13 @@ UNITS = 2048
 
 _ADDS_NOTHING = (nn.modules.dropout._DropoutNd, nn.Identity, nn.Flatten, nn.Unflatten, nn.Sequential)
 _RELU_MODULES = (nn.ReLU, nn.ReLU6)
-_RELU_FUNCTIONS = {id(f) for f in (nn.functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_)}
+_FUNCTIONS = {
+    id(getattr(home, name + suffix, None)): name
+    for name in ("relu", "sigmoid", "tanh")
+    for home in (nn.functional, torch, Tensor)
+    for suffix in ("", "_")
+}
+_OTHERS = {attention.FUSED, *attention.SOFTMAXES, *LOSS_FUNCTIONS}
 _CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.GroupNorm)
 
 
@@ -54,20 +62,27 @@ class Activations:
         self._last: tuple[weakref.ref[Tensor], int] | None = None
         self._last_path = self._gap_after = top.path
         self._channels_first = False
-        self._refreshed = False
+        self._refreshed = self._has_attention = False
         self._replicated: dict[int, Layer | None] | None = None
         # Watching the functions between layers is dear. Ever more rarely all are watched, and else the eventful.
         passes = top.model.sampled_passes = top.model.sampled_passes + 1
         self._exploring = not passes & (passes - 1)
+        self._is_first = top.model.sampled_step != context.publisher.steps
+        if self._is_first:
+            top.model.sampled_step, top.model.ran = context.publisher.steps, {}
+        if not module._modules:
+            top.model.ran[top.path] = False
 
     @door("activations")
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         model = self._top.model
         for position, (path, tensor) in enumerate((find_tensors(args) + find_tensors(kwargs))[:TENSORS_PER_CALL]):
             self._add("input", Label(model.name, join(self._top.path, "input" + path), position, model.type), tensor)
+            if not position and self._is_first and not tensor.requires_grad:
+                self._losses.facts.model_was_given(tensor)
 
     @door("activations")
-    def enter_module(self, module: nn.Module, args: object, kwargs: object) -> Layer | None:
+    def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: object) -> Layer | None:
         if self._context.gap.is_open:
             self._context.gap.close()
         if isinstance(module, _Loss):  # What matters is the function that it calls.
@@ -80,8 +95,15 @@ class Activations:
         order = layer.model.call_order
         if layer.path not in order:
             order[layer.path] = len(order)
+        # An autograd function, such as a reentrant checkpoint, switches off both kinds of gradient.
+        in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+        if not module._modules and (in_function or torch.is_grad_enabled()):
+            layer.model.ran[layer.path] = in_function
         if get_ident() == self._thread:
             self._open.append(layer)
+            if self._sampled and isinstance(module, nn.MultiheadAttention):
+                with Unseen():
+                    self._add_attention(layer, attention.of_module(module, args))
         return layer
 
     def _name(self, module: nn.Module) -> Layer | None:
@@ -158,6 +180,15 @@ class Activations:
             self._context.timeline.batch.summaries.append(summary)
         return summary
 
+    def _add_attention(self, layer: Layer, scores: Tensor | None) -> None:
+        name = join(layer.path, "<attention>")
+        if scores is not None and not next(self._calls.setdefault(name, itertools.count())):
+            order = layer.model.call_order
+            label = Label(layer.model.name, name, order.setdefault(name, len(order)), "attention")
+            self._context.timeline.batch.summaries += filter(
+                None, [self._context.reducer.summarise("activation", label, scores)]
+            )
+
     def _add_units(self, summary: Summary, tensor: Tensor) -> None:
         """Note which units fired for any sample: a channel after a convolution, and else a feature."""
         shape = summary.shape
@@ -178,14 +209,28 @@ class Activations:
 
     @door("activations")
     def _between_layers(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        call = None if id(func) in _RELU_FUNCTIONS else LossCall.of(func, args, kwargs)
-        if call is None and id(func) not in _RELU_FUNCTIONS:
+        if not isinstance(result, Tensor):
             return
-        timeline = self._context.timeline
+        timeline, model, key = self._context.timeline, self._open[-1].model, id(func)
+        if key not in _FUNCTIONS and key not in _OTHERS and not self._exploring:
+            return
         timeline.pause()
-        self._top.model.eventful.add(self._gap_after)
-        if call is not None:
-            self._losses.describe_call(call, result)
+        eventful = True
+        if key in _FUNCTIONS:
+            name = _FUNCTIONS[key]
+            self._record(Layer(model, join(self._last_path, f"<{name}>"), name), result, name == "relu")
+        elif (call := LossCall.of(func, args, kwargs)) is not None:
+            self._losses.facts.of_call(call, result)
+        elif (key == attention.FUSED or key in attention.SOFTMAXES) and self._sampled:
+            with Unseen():
+                self._add_attention(self._open[-1], attention.of_function(func, args, kwargs))
+            eventful = not self._has_attention  # One layer's stands for all, in between explorations.
+            self._has_attention = True
         else:
-            self._record(Layer(self._open[-1].model, join(self._last_path, "<relu>"), "relu"), result, True)
+            if getattr(func, "__name__", "") == "detach" and args[0].requires_grad:
+                model.detached[self._last_path] = callsite.user_line()
+            self._losses.facts.of_operator(func, args, result)
+            eventful = False
+        if eventful:
+            self._top.model.eventful.add(self._gap_after)
         timeline.resume(FORWARD)

@@ -52,7 +52,7 @@ class Clearing:
                 del self._suspects[updater]
             if not self._checked:
                 self._checked = True
-                self._context.recorder.event(self._context.publisher.steps, "clearing_checked", updater.name, site, {})
+                self._context.note("clearing_checked", updater.name, site, {})
                 self._context.recorder.saw("gradient clearing")
 
     def _look(self, suspect: _Suspect, parameters: list[Tensor], site: str | None) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from stepscope.format.tensor_file import Block
@@ -28,5 +30,10 @@ def _block(tensor: Tensor, courier: Courier) -> Block:
         copy = tensor.clone(memory_format=torch.contiguous_format)
     else:
         copy = courier.snapshot(tensor.contiguous())
-    flat = copy.as_strided((copy.numel(),), (1,))
-    return Block(str(tensor.dtype)[6:], tensor.shape, flat.view(torch.uint8).numpy())
+    return Block(str(tensor.dtype)[6:], tensor.shape, bytes_of(copy))
+
+
+def bytes_of(copy: Tensor) -> NDArray[np.uint8]:
+    """The bytes of a host tensor that is our own."""
+    copy = copy.contiguous()
+    return copy.as_strided((copy.numel(),), (1,)).view(torch.uint8).numpy()

@@ -46,7 +46,7 @@ class Coverage:
                 data = self._describe(model, parameters, missing, held)
                 context = self._context
                 data["optimizer"] = updater.name
-                context.recorder.event(context.publisher.steps, "coverage", model.name, updater.site, data)
+                context.note("coverage", model.name, updater.site, data)
                 context.recorder.saw("optimizer coverage")
             model.has_trained = model.has_trained or any(id(p.tensor) in held for p in parameters)
 

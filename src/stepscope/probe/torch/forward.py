@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stepscope.probe import callsite
-from stepscope.probe.records import OTHER
 from stepscope.probe.torch import blind_spots, graph
 from stepscope.probe.torch.activations import Activations
+from stepscope.probe.torch.calls import ModelCall
 from stepscope.probe.torch.context import Context
+from stepscope.probe.torch.evaluations import Evaluations
 from stepscope.probe.torch.loaders import Loaders
 from stepscope.probe.torch.losses import Losses
 from stepscope.probe.torch.models import Layer, Model
+from stepscope.probe.torch.randomness import is_same, random_state
 from stepscope.probe.torch.tensors import autocast_state, find_tensors
 
 _MARKED_OUTPUTS = 4
@@ -24,31 +25,18 @@ _TRIES_PER_STEP = 2
 _CALLS = 8
 
 
-class ModelCall:
-    """An outermost call of a model, with all that it takes to run it once more."""
-
-    layer: Layer
-    module: weakref.ref[nn.Module]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    autocast: Sequence[tuple[str, torch.dtype]] = ()
-    outputs: tuple[weakref.ref[Tensor], ...] = ()
-    grad = True
-    doubtful = False  # This may well be evaluation.
-    phase = OTHER
-
-
 class Forward:
     def __init__(self, context: Context, losses: Losses, loaders: Loaders) -> None:
         self.activations: Activations | None = None
         self.trained: list[Model] = []  # The models that have built a graph since the last update.
         self.training_lines: list[str] = []
-        self.calls: list[ModelCall] = []  # Kept until their backward pass is over. Their graphs do much the same.
         self.unanswered = 0  # Batches that have built a graph since the last backward pass.
         self.only_call: tuple[Layer, weakref.ref[nn.Module]] | None = None  # Of the last batch, if it had one.
         self._context = context
         self._losses = losses
         self._loaders = loaders
+        self._evaluations = Evaluations(context)
+        self._keeps_random_state = context.recorder.settings.nan_replay or context.recorder.settings.nan_scene
         self._sampled: dict[Layer, int] = {}
         self._sampled_step = 0
 
@@ -59,8 +47,10 @@ class Forward:
         timeline.before_forward(model.name, layer, grad, training)
         batch = timeline.batch
         if batch is not before:
-            self.calls = []
+            self.forget_calls()
         if grad:
+            root = model.root() if layer.path else None  # A part may be frozen in a model that trains.
+            model.ran_training = training or (root is not None and root.training)
             self.unanswered += len(batch.models) == 1
             if model not in self.trained:
                 self.trained = [*filter(Model.is_alive, self.trained), model]
@@ -69,6 +59,8 @@ class Forward:
         if doubtful and batch.source is None:
             batch.source = self._source()
             batch.dataset_size = None if self._loaders.latest is None else self._loaders.latest.size
+        if doubtful:
+            self._evaluations.may_begin(layer, module, args, kwargs)
         if context.publisher.reads or (doubtful and context.publisher.wishes.selections):
             self._start_reading(layer, module, args, kwargs, grad, doubtful)
         alone = grad and training and len(batch.models) == 1 and self.unanswered == 1
@@ -76,7 +68,14 @@ class Forward:
         call = ModelCall()
         call.layer, call.args, call.kwargs, call.grad = layer, args, kwargs, grad
         call.doubtful, call.phase = doubtful, timeline.phase
+        if grad and self._keeps_random_state and (model.is_random or self.activations is not None):
+            model.device = model.device or next(module.parameters()).device
+            call.random_state = random_state(model.device)
         return call
+
+    def forget_calls(self) -> None:
+        self._context.calls = []
+        self._losses.taping.forget()
 
     def _start_reading(
         self, layer: Layer, module: nn.Module, args: Any, kwargs: Any, grad: bool, doubtful: bool
@@ -121,17 +120,27 @@ class Forward:
             context.gap.close()
             activations.record(call.layer, module, output)
             self._declare(call, activations)
+            if call.random_state is not None and not call.layer.model.is_random:
+                call.layer.model.is_random = not is_same(call.random_state, random_state(call.layer.model.device))
             if call.layer.model.sampled_passes == 1:
                 blind_spots.declare(context.recorder, module)
         if call.grad:
             call.module, call.outputs = weakref.ref(module), tuple(map(weakref.ref, outputs))
             call.autocast = autocast_state() if torch._C._is_any_autocast_enabled() else []
-            self.calls = [*self.calls[1 - _CALLS :], call]
+            context.calls = [*context.calls[1 - _CALLS :], call]
             marks = [graph.mark_graph(tensor) for tensor in outputs[:_MARKED_OUTPUTS]]
             # An output that we cannot see into, such as a distribution, may hold a graph all the same.
             context.timeline.batch.marks += tuple(filter(None, marks)) if outputs else (object,)
-        if (call.doubtful or activations is not None) and not context.compiled:
+        if context.compiled:
+            return
+        taping = self._losses.taping
+        taped = call.grad and (taping.is_on or context.publisher.sampled)
+        if taped:
+            taping.after_model(call, outputs)
+        if call.doubtful or activations is not None:
             self._losses.after_model(find_tensors(output), call.grad and activations is not None, call.doubtful)
+        if taped and context.gap.listener is None:
+            context.gap.open(taping.on_call)
 
     def outputs_in(self, output: object) -> tuple[weakref.ref[Tensor], ...]:
         return tuple([weakref.ref(tensor) for _, tensor in find_tensors(output)])
@@ -142,7 +151,7 @@ class Forward:
         timeline.before_forward(call.layer.model.name, call.layer, True, True)
         self.trained, self.unanswered = [call.layer.model], 1
         if has_ended:
-            self.calls = [call]
+            self._context.calls = [call]
             marks = [None if (output := kept()) is None else graph.mark_graph(output) for kept in call.outputs]
             # The graph may have outlived its outputs. A routine's call is training, unless it shows otherwise.
             timeline.batch.marks = tuple(filter(None, marks)) or (object,)

@@ -18,7 +18,7 @@ from stepscope.probe.torch.context import Context
 from stepscope.probe.torch.origin import Origin
 from stepscope.probe.torch.tensors import Unseen, is_sharded, readable
 from stepscope.probe.torch.updaters import Updater, Updaters
-from stepscope.probe.values import Later, Number
+from stepscope.probe.values import Later, Number, number
 
 _RETIME_STEPS = 16
 
@@ -84,7 +84,7 @@ class Gradients:
                 self._add_norm(norm, scale, updater, parameters)
 
     def affords_norm(self) -> bool:
-        return self._norm_seconds < self._context.publisher.budget.room
+        return self._origin.guards or self._norm_seconds < self._context.publisher.budget.room
 
     def take_back(self, parameters: list[Tensor], norm: float) -> None:
         """Learn of a norm that the routine has read."""
@@ -145,7 +145,11 @@ class Gradients:
         place = updater.sentinel
         if place is None or place >= len(parameters) or parameters[place].grad is None:
             sizes = [(max(p.numel(), SAMPLE_SIZE), i) for i, p in enumerate(parameters) if p.grad is not None]
-            place = updater.sentinel = min(sizes)[1] if sizes else None
+            if not sizes:
+                return None
+            if place is not None:  # A gradient that used to come has stopped.
+                self._context.publisher.budget.alarm(self._context.publisher.steps)
+            place = updater.sentinel = min(sizes)[1]
         return place
 
     def _sentinel_norm(self, updater: Updater, parameters: list[Tensor]) -> Number | None:
@@ -158,6 +162,10 @@ class Gradients:
 
     def _add_norm(self, norm: Number, scale: Number | None, updater: Updater | None, parameters: list[Tensor]) -> None:
         step = self._context.timeline.step
+        if isinstance(norm, Later) and self._origin.guards and step.loss_scale is None:
+            self._context.courier.send()
+            self._context.courier.poll(norm)
+            norm = number(norm)
         if isinstance(norm, Later) or math.isfinite(norm) or step.loss_scale is not None:
             step.norms += ((norm, scale),)
             return

@@ -1,4 +1,4 @@
-"""What the autograd graph tells about a tensor. Only its shape is read, never the tensors that it saved."""
+"""What the autograd graph tells about a tensor. Nothing is read that would have to be recomputed."""
 
 from __future__ import annotations
 
@@ -44,6 +44,19 @@ def unscaled_node(loss: Tensor) -> tuple[Any, bool]:
         factor *= _factor(node)
         node = inputs[0]
     return node, factor < 1
+
+
+def sequence_numbers(loss: Tensor) -> list[int]:
+    """Those of the nodes that may stand for a loss: its own, and the one behind any constant factors."""
+    return [node._sequence_nr() for node in (loss.grad_fn, unscaled_node(loss)[0]) if node is not None]
+
+
+def saved_target(loss: Tensor) -> Tensor | None:
+    """The labels that one of torch's loss functions has kept for its backward pass."""
+    node = unscaled_node(loss)[0]
+    raw = getattr(node, "_raw_saved_target", None)
+    target: Tensor | None = None if raw is None or raw.unpack_hook is not None else node._saved_target
+    return target
 
 
 def _factor(node: Any) -> float:

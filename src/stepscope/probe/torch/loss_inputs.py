@@ -43,6 +43,10 @@ class LossCall(NamedTuple):
         summed = kwargs.get("size_average") is False
         return cls(function, args[0], args[1], "sum" if summed else kwargs.get("reduction", "mean"))
 
+    @staticmethod
+    def is_one(func: Any) -> bool:
+        return id(func) in LOSS_FUNCTIONS
+
     def terms(self) -> int:
         """How many terms the function's mean is over, ignored targets included."""
         if self.function in ("cross_entropy", "nll_loss") and self.prediction.dim() > 1:

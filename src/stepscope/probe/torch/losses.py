@@ -1,4 +1,4 @@
-"""Finds the loss where no backward pass points at it, and notes how loss functions are called."""
+"""Finds the loss where no backward pass points at it."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from stepscope.probe.faults import contained
 from stepscope.probe.records import Batch
 from stepscope.probe.summaries import Label
 from stepscope.probe.torch import graph
-from stepscope.probe.torch.loss_inputs import LossCall, describe
-from stepscope.probe.torch.tensors import Unseen, readable
+from stepscope.probe.torch.loss_facts import LossFacts
+from stepscope.probe.torch.loss_inputs import LossCall
+from stepscope.probe.torch.taping import Taping
+from stepscope.probe.torch.tensors import readable
 
 if TYPE_CHECKING:
     from stepscope.probe.torch.context import Context
 
 _TRACKED_CALLS = 64
-_FACTS_PER_SITE = 6
 _SAME_VALUES = (
     "__getitem__", "clone", "contiguous", "cpu", "cuda", "detach", "double", "flatten", "float", "reshape", "squeeze",
     "to", "unsqueeze", "view",
@@ -41,9 +42,8 @@ class Losses:
         self._node_recipes: dict[int, int] = {}
         self._calls = 0
         self._trained_recipes: set[int] = set()
-        self._averaged: set[str] = set()
-        self._described: list[tuple[int, dict[str, Any]]] = []
-        self._site_calls: collections.Counter[tuple[str | None, str | None]] = collections.Counter()
+        self.taping = Taping(context)
+        self.facts = LossFacts(context, self.taping)
         self._fruitless: collections.Counter[str | None] = collections.Counter()
 
     @contained("losses")
@@ -71,15 +71,18 @@ class Losses:
             call = LossCall.of(func, args, kwargs)
             self._follow(func, args, result, call)
             if call is not None and self._context.timeline.batch.wish is not None:
-                self.describe_call(call, result)
+                self.facts.of_call(call, result)
 
     @contained("losses")
     def in_training(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        self.taping.on_call(func, args, kwargs, result)
         if isinstance(result, Tensor):
             call = LossCall.of(func, args, kwargs)
             self._follow(func, args, result, call)
             if call is not None:
-                self.describe_call(call, result)
+                self.facts.of_call(call, result)
+            else:
+                self.facts.of_operator(func, args, result)
 
     def _follow(self, func: Any, args: tuple[Any, ...], result: Tensor, call: LossCall | None) -> None:
         self._calls += 1
@@ -98,7 +101,7 @@ class Losses:
             self._node_recipes[result.grad_fn._sequence_nr()] = recipe
         batch = self._context.timeline.batch
         if call is not None and batch.loss is None:
-            summed = call.reduction == "sum" and call.function in self._averaged
+            summed = call.reduction == "sum" and call.function in self.facts.averaged
             # Put on the scale of the training loss, as the script will do before it prints it.
             self._take(batch, result.detach() / call.terms() if summed else result, callsite.user_line())
         elif call is None and not same and recipe in self._trained_recipes:
@@ -124,47 +127,17 @@ class Losses:
         if summary is not None:
             batch.summaries = [other for other in batch.summaries if other.kind != "loss"] + [summary]
 
-    @contained("loss inputs")
-    def describe_call(self, call: LossCall, result: Tensor) -> None:
-        """Record the prediction and the labels of a loss function that was called in a sampled step."""
-        context = self._context
-        batch, site = context.timeline.batch, callsite.user_line()
-        sampled = context.publisher.sampled and result.grad_fn is not None
-        label = Label(batch.model or "", f"{call.function}@{site}", 0, call.function)
-        if not any(summary.label == label for summary in batch.summaries):
-            for kind, tensor in (("prediction", call.prediction), ("label", call.target)):
-                batch.summaries += filter(None, [context.reducer.summarise(kind, label, tensor, sampled, batch.wish)])
-        if not sampled or result.grad_fn is None:
-            return
-        if call.reduction == "mean":
-            self._averaged.add(call.function)
-        self._site_calls[site, batch.model] += 1
-        count = self._site_calls[site, batch.model]
-        if count > _FACTS_PER_SITE and count & (count - 1):
-            return
-        with Unseen():
-            measured = describe(call, context.courier)
-        known = {"model": batch.model, "is_the_loss": False}
-        self._described.append((result.grad_fn._sequence_nr(), known))
-        recorder, function = context.recorder, call.function
-        batch.facts.append(lambda step: recorder.event(step, "loss_call", function, site, measured() | known))
-        recorder.saw("loss inputs")
-
     @contained("losses")
     def before_backward(self, loss: Tensor) -> None:
-        """Learn which of the calls that were seen made the training loss."""
+        """Learn the recipe of the training loss."""
         batch = self._context.timeline.batch
         if batch.wish is not None:
             self._save_loss(batch, loss)
-        if self._described or self._node_recipes:
-            node, _ = graph.unscaled_node(loss)
-            numbers = [n._sequence_nr() for n in (loss.grad_fn, node) if n is not None]
-            for number, known in self._described:
-                known["is_the_loss"] = number in numbers
+        if self._node_recipes:
             if len(self._trained_recipes) < _TRACKED_CALLS:
-                self._trained_recipes.update(filter(None, map(self._node_recipes.get, numbers)))
-            self._described.clear()
+                self._trained_recipes.update(filter(None, map(self._node_recipes.get, graph.sequence_numbers(loss))))
             self._node_recipes.clear()
+        self.facts.before_backward(loss)
 
 
 def _loss_among(outputs: list[tuple[str, Tensor]]) -> Tensor | None:

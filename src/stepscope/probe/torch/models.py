@@ -66,6 +66,17 @@ class Model:
         self.root = weakref.ref(root)
         self.call_order: dict[str, int] = {"": -1}
         self.has_trained = False
+        self.device: torch.device | None = None
+        self.is_random = False  # Its forward pass has drawn random numbers.
+        self.ran_training = True  # Its train flag in the latest pass that built a graph, and at its latest update.
+        self.updated_training: bool | None = None
+        self.held_by: dict[int, bool] = {}  # By the optimizer's serial number, as is the next.
+        self.unreached: dict[int, tuple[tuple[str, ...] | None, int]] = {}
+        # Of the latest sampled step: the leaves that ran for training, each with whether that was in a reentrant
+        # checkpoint, and the lines that detached a layer's output.
+        self.ran: dict[str, bool] = {}
+        self.detached: dict[str, str | None] = {}
+        self.sampled_step = -1
         self.sampled_passes = 0
         self.eventful: set[str] = set()  # The layers that a loss or a ReLU has followed as a plain function.
         self.holders: list[tuple[weakref.ref[Module], str]] = []  # The modules that have parameters.
@@ -111,6 +122,7 @@ class Models:
     def __init__(self) -> None:
         self.layers: ByIdentity[Layer] = ByIdentity()
         self.loaded: ByIdentity[bool] = ByIdentity()  # Modules that `load_state_dict` has filled.
+        self.put_in_eval: ByIdentity[str | None] = ByIdentity()  # The line of the latest `eval()`.
         self._models: ByIdentity[Model] = ByIdentity()
         self._names: collections.Counter[str] = collections.Counter()
 

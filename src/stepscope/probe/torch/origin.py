@@ -1,32 +1,43 @@
-"""Tells in which phase and layer the run's first non-finite value was born."""
+"""Tells where the run's first non-finite value was born: the phase, the layer, the operator and the line."""
 
 from __future__ import annotations
 
-import contextlib
-import random
-import threading
-import warnings
-from collections.abc import Iterator
+import re
+import time
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stepscope.probe.faults import contained
 from stepscope.probe.summaries import Label
+from stepscope.probe.torch.calls import ModelCall
 from stepscope.probe.torch.context import Context
-from stepscope.probe.torch.forward import Forward, ModelCall
 from stepscope.probe.torch.models import join
+from stepscope.probe.torch.replay import Replay, can_replay
+from stepscope.probe.torch.scene import Scenes
+from stepscope.probe.torch.taint import Birth
+from stepscope.probe.torch.tape import Taped
+from stepscope.probe.torch.taping import Taping
 from stepscope.probe.torch.tensors import Unseen, find_tensors, has_non_finite
+
+STOP_SECONDS = 20.0
+
+_ENDS_THE_JOB = {"non_finite", "error", "warning", "info"}
+
+Found = dict[str, Any]
 
 
 class Origin:
-    def __init__(self, context: Context, forward: Forward) -> None:
+    def __init__(self, context: Context, taping: Taping) -> None:
         self.faults = context.faults
         self.found = False
+        settings = context.recorder.settings
+        self.guards = not _ENDS_THE_JOB.isdisjoint(settings.stop_on) and "non_finite" not in settings.ignore
+        self.halted = False  # The job is being stopped, and no more updates may reach the weights.
         self._context = context
-        self._forward = forward
+        self._taping = taping
+        self._replayed = False
+        self._scenes = Scenes(context)
 
     @contained("the origin of a NaN")
     def in_loss(self, site: str | None) -> None:
@@ -36,10 +47,8 @@ class Origin:
     @contained("the origin of a NaN")
     def in_abandoned_batch(self) -> None:
         """A script that checks its loss stops before the backward pass, which is where we would see it."""
-        outputs = [tensor for call in self._forward.calls for kept in call.outputs if (tensor := kept()) is not None]
-        with Unseen():
-            spoiled = any(has_non_finite(tensor, masks_are_innocent=True) for tensor in outputs)
-        if spoiled:
+        if any(map(_is_spoiled, self._context.calls)):
+            self.guards = False
             self.in_loss(None)
 
     @contained("the origin of a NaN")
@@ -52,119 +61,107 @@ class Origin:
         if hit:
             last = max(hit, key=lambda label: label.position)  # The backward pass reaches it first.
             layer = last.name.rpartition(".")[0] or last.name
-            self._report({"phase": "backward", "model": last.model, "layer": layer, "gradients": len(hit)}, None)
+            found = {"phase": "backward", "model": last.model, "layer": layer, "gradients": len(hit)}
+            birth = self._replay_all(backward=True)
+            self._report({**found, **(_describe(birth) if birth and birth.operator else {})}, None)
 
-    def _report(self, found: dict[str, Any], site: str | None) -> None:
+    def _report(self, found: Found, site: str | None) -> None:
         self.found = True
         context = self._context
         context.reducer.careful = True
-        losses = context.timeline.batch.losses
-        site = site or (losses[-1].site if losses else None)
-        context.recorder.event(context.publisher.steps, "non_finite", found.get("layer") or "", site, found)
+        losses, scaled = context.timeline.batch.losses, context.timeline.step.loss_scale is not None
+        site = found.pop("line", None) or site or (losses[-1].site if losses else None)
+        saved = context.recorder.settings.nan_scene and self._scenes.save(self._context.calls, self._taping, found)
+        context.note("non_finite", found.get("layer") or "", site, {**found, "scaled": scaled, "scene": bool(saved)})
+        if self.guards and not scaled:
+            self._halt()
 
-    def _trace_forward(self) -> dict[str, Any]:
+    def _halt(self) -> None:
+        """Hold the training until the monitor has read the finding, and its SIGTERM has had time to arrive."""
+        recorder, deadline = self._context.recorder, time.monotonic() + STOP_SECONDS
+        recorder.writer.flush()
+        while not recorder.folder.stop_request.exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self.halted = recorder.folder.stop_request.exists()
+        if self.halted:
+            self.withhold_gradients(by_optimizer=False)
+            time.sleep(0.5)
+
+    def withhold_gradients(self, by_optimizer: bool) -> None:
+        """A script that saves on SIGTERM may finish its step first. An optimizer skips what has no gradient."""
+        for model in self._context.models.alive():
+            for parameter in model.parameters():
+                if by_optimizer:
+                    parameter.tensor.grad = None
+                elif parameter.tensor.is_leaf and parameter.tensor.grad is not None:
+                    parameter.tensor.grad.detach().zero_()
+
+    def _trace_forward(self) -> Found:
+        calls = self._context.calls
         with Unseen():
-            for call in self._forward.calls:
+            for call in calls:
                 for parameter in call.layer.model.parameters():
                     if has_non_finite(parameter.tensor, masks_are_innocent=True):
                         phase = "optimizer" if self._context.publisher.steps else "weights"
-                        return {"phase": phase, "model": call.layer.model.name, "layer": parameter.label.name}
-        unsure = not self._forward.calls
-        for call in self._forward.calls:
-            with Unseen():
-                outputs = [tensor for kept in call.outputs if (tensor := kept()) is not None]
-                spoiled = any(has_non_finite(tensor, masks_are_innocent=True) for tensor in outputs)
-                if not spoiled and outputs and len(outputs) == len(call.outputs):
-                    continue
-                inputs = find_tensors(call.args) + find_tensors(call.kwargs)
-                bad = [path for path, tensor in inputs if has_non_finite(tensor, masks_are_innocent=True)]
-            replayed = self._replay(call)
-            if replayed == {} and not spoiled:
-                continue
-            model = call.layer.model.name
-            if bad:
-                return {"phase": "input", "model": model, "layer": join(call.layer.path, "input" + bad[0])}
-            if replayed:
-                return {"model": model, **replayed}
-            if spoiled:
-                return {"phase": "forward", "model": model}
-            unsure = True
-        return {"phase": "forward or loss" if unsure else "loss"}
-
-    def _replay(self, call: ModelCall) -> dict[str, Any] | None:
-        """Run the call again, layer by layer. Gives {} if its output is finite, and None if it cannot run."""
-        module, context = call.module(), self._context
-        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if call.layer.path == "":
-            module = call.layer.model.root()  # Without its DDP or compile wrapper.
-        # A model that talks to other ranks would wait for them for ever.
-        if module is None or not context.recorder.settings.nan_replay or (distributed and _may_talk(module)):
-            return None
-        if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-            return None  # Its buffers cannot be swapped.
-        first: list[dict[str, Any]] = []
-        thread = threading.get_ident()
-
-        def inspect(part: nn.Module, inputs: Any, output: Any) -> None:
-            layer = context.models.layers.get(part)
-            if first or layer is None or threading.get_ident() != thread:
-                return
-            with Unseen():
-                bad = [t for _, t in find_tensors(output) if has_non_finite(t, masks_are_innocent=True)]
-                inherited = any(has_non_finite(t, masks_are_innocent=True) for _, t in find_tensors(inputs))
-            if bad and all(tensor.dim() == 0 for tensor in bad):
-                first.append({"phase": "loss"})
-            elif bad:
-                name = layer.path or layer.model.name
-                first.append({"phase": "forward", "layer": name, "type": layer.type, "inherited": inherited})
-
-        try:
-            with _undisturbed(module, call), nn.modules.module.register_module_forward_hook(inspect):
-                output = module(*call.args, **call.kwargs)
-        except Exception:  # The script's own code, which need not work twice.
-            return None
+                        dtype = str(parameter.tensor.dtype)[6:]
+                        return {
+                            "phase": phase,
+                            "model": parameter.label.model,
+                            "layer": parameter.label.name,
+                            "dtype": dtype,
+                        }
+        spoiled = next(filter(_is_spoiled, calls), None)
+        birth = self._replay_all(backward=False)
+        if birth is not None and birth.operator is not None:
+            in_loss = birth.layer is None or "loss" in birth.operator
+            return {**_describe(birth), "phase": "loss" if in_loss else "forward"}
+        clean = [call for call in calls if call.outputs and all(kept() is not None for kept in call.outputs)]
+        for call in calls:
+            if call is spoiled or (spoiled is None and call not in clean):
+                with Unseen():
+                    inputs = find_tensors(call.args) + find_tensors(call.kwargs)
+                    bad = [path for path, tensor in inputs if has_non_finite(tensor, masks_are_innocent=True)]
+                if bad:
+                    layer = join(call.layer.path, "input" + bad[0])
+                    return {"phase": "input", "model": call.layer.model.name, "layer": layer}
         with Unseen():
-            spoiled = any(has_non_finite(tensor, masks_are_innocent=True) for _, tensor in find_tensors(output))
-        return first[0] if first and spoiled else {}
+            if spoiled is None and any(has_non_finite(target) for target in self._taping.targets()):
+                return {"phase": "target"}
+        if spoiled is not None:
+            return {"phase": "forward", "model": spoiled.layer.model.name}
+        if calls and (len(clean) == len(calls) or self._replayed):
+            return {"phase": "loss", **self._taping.only_function}
+        return {"phase": "forward or loss"}
+
+    def _replay_all(self, backward: bool) -> Birth | None:
+        """From the models' inputs to the loss if the way there was taped, and else each model by itself."""
+        calls, tape, loss = self._context.calls, self._taping.tape, self._taping.loss
+        taped = None if tape is None or loss is None else tape.leading_to(loss)
+        self._replayed = self._context.recorder.settings.nan_replay and all(can_replay(c.plain_module()) for c in calls)
+        if not self._replayed:
+            return None
+        alone = [[Taped(call, call.args, call.kwargs, [], None, list(call.autocast), True)] for call in calls]
+        for program in [taped] if taped else alone:
+            try:
+                birth = Replay(self._context.models, backward).run(program, loss if taped else None)
+            except Exception:  # The script's own code, which need not work twice.
+                birth, self._replayed = None, False
+            if birth is not None:
+                return birth
+        return None
 
 
-def _may_talk(module: nn.Module) -> bool:
-    return any(
-        isinstance(part, nn.SyncBatchNorm)
-        or "fsdp" in type(part).__module__
-        or any(type(p) is not nn.Parameter for p in part._parameters.values() if p is not None)
-        or not type(part).__module__.startswith(("torch.nn.modules", "transformers", "timm", "torchvision"))
-        for part in module.modules()
-    )
+def _is_spoiled(call: ModelCall) -> bool:
+    with Unseen():
+        outputs = [tensor for kept in call.outputs if (tensor := kept()) is not None]
+        return any(has_non_finite(tensor, masks_are_innocent=True) for tensor in outputs)
 
 
-@contextlib.contextmanager
-def _undisturbed(module: nn.Module, call: ModelCall) -> Iterator[None]:
-    """Let a forward pass run under its first autocast, and leave no trace in buffers or random states."""
-    tensors = [*module.parameters(), *module.buffers()]
-    accelerators = {tensor.device for tensor in tensors if not tensor.is_cpu}
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        for device in accelerators:
-            backend = getattr(torch, device.type)
-            stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
-        for part in module.modules():
-            # Swapped for copies, since writing the old values back would invalidate graphs that saved them.
-            stack.callback(_restore, vars(part), dict(vars(part)))
-            vars(part)["_buffers"] = {name: None if b is None else b.clone() for name, b in part._buffers.items()}
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        if hasattr(torch.compiler, "set_stance"):
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch._C._EnableTorchFunction())
-        stack.enter_context(torch.no_grad())
-        for kind, dtype in call.autocast:
-            stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
-        yield
-
-
-def _restore(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
-    attributes.clear()
-    attributes.update(saved)
+def _describe(birth: Birth) -> Found:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", birth.operator or "").lower().strip("_").removesuffix("_forward")
+    found: Found = {"operator": name, "line": birth.line, "dtype": birth.dtype, "operands": birth.operands}
+    found |= {"after_mask": birth.after_mask, "layer": None}
+    if birth.layer is not None:
+        model = birth.layer.model.name
+        found |= {"model": model, "layer": birth.layer.path or model, "type": birth.layer.type}
+    return found

@@ -12,11 +12,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
 
-from stepscope.probe.callsite import hide_frames
+from stepscope.probe.callsite import caller_like, hide_frames
 from stepscope.probe.faults import contained
 from stepscope.probe.imports import ImportWatch
 from stepscope.probe.recorder import Recorder
 from stepscope.probe.replacements import Function, Replacements
+from stepscope.probe.torch.set_up import SetUp
 from stepscope.probe.torch.tracker import FAILED, Tracker
 
 # While Dynamo traces, this is true, and each wrapper is just a call of what it wraps.
@@ -44,6 +45,7 @@ class Patches:
     def install(self) -> None:
         self._active = True
         self._patch_core()
+        self._patch_set_up()
         self._patch_loaders()
         self._patch_clipping()
         self._patch_scaler()
@@ -59,9 +61,6 @@ class Patches:
         self._replacements.wrap(torch.nn.Module, "__call__", self._module_call)
         for owner in (torch.Tensor, torch.autograd):
             self._replacements.wrap(owner, "backward", self._around(Tracker.before_backward, Tracker.after_backward))
-        first = Tracker.first_argument
-        self._replacements.wrap(torch.optim.Optimizer, "__init__", self._around(first, Tracker.after_new_optimizer))
-        self._replacements.wrap(torch.nn.Module, "load_state_dict", self._around(first, Tracker.after_load))
 
         def before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
             if not _is_traced():
@@ -74,6 +73,18 @@ class Patches:
 
         self._replacements.on_undo(register_optimizer_step_pre_hook(before_step).remove)
         self._replacements.on_undo(register_optimizer_step_post_hook(after_step).remove)
+
+    @contained("the script's set-up")
+    def _patch_set_up(self) -> None:
+        for owner, name, method in (
+            (torch.optim.Optimizer, "__init__", SetUp.new_optimizer),
+            (torch.optim.Optimizer, "load_state_dict", SetUp.optimizer_loaded),
+            (torch.optim.lr_scheduler.LRScheduler, "__init__", SetUp.new_scheduler),
+            (torch.nn.Module, "load_state_dict", SetUp.model_loaded),
+            (torch.nn.Module, "eval", SetUp.put_in_eval),
+            (torch.nn.parallel.DistributedDataParallel, "__init__", SetUp.model_replicated),
+        ):
+            self._replacements.wrap(owner, name, self._after(method))
 
     @contained("data loaders")
     def _patch_loaders(self) -> None:
@@ -145,6 +156,27 @@ class Patches:
 
         return wrap
 
+    def _after(self, method: Function) -> Callable[[Function], Function]:
+        def wrap(original: Function) -> Function:
+            def after(*args: Any, **kwargs: Any) -> Any:
+                if _is_traced():
+                    return original(*args, **kwargs)
+                try:
+                    if self.tracker.context.compiled:
+                        result = original(*args, **kwargs)
+                    else:  # Their warnings name the caller's line.
+                        result = caller_like(sys._getframe(1))(original, args, kwargs)
+                except BaseException as error:
+                    hide_frames(error, 1 if self.tracker.context.compiled else 2)
+                    raise
+                if self._active:
+                    method(self.tracker.set_up, (*args, *kwargs.values()), result)
+                return result
+
+            return after
+
+        return wrap
+
     def _total_norm(self, original: Function) -> Function:
         def total_norm(*args: Any, **kwargs: Any) -> Any:
             if _is_traced():
@@ -189,6 +221,7 @@ class Patches:
         wrappers = (
             self._module_call,
             self._around,
+            self._after,
             self._clip,
             self._total_norm,
             vars(Patches._patch_core)["__wrapped__"],

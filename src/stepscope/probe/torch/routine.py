@@ -23,8 +23,9 @@ from torch.optim import Optimizer
 from stepscope.probe import callsite, span_rows
 from stepscope.probe.publisher import SPIKE
 from stepscope.probe.records import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, OURS, Loss
+from stepscope.probe.torch.calls import ModelCall
 from stepscope.probe.torch.context import Context
-from stepscope.probe.torch.forward import Forward, ModelCall
+from stepscope.probe.torch.forward import Forward
 from stepscope.probe.torch.gradients import joint_norm
 from stepscope.probe.torch.memory import head_of
 from stepscope.probe.torch.tensors import autocast_state
@@ -50,6 +51,7 @@ class Routine:
         self._forward = forward
         self._updates = updates
         self._earliest = 0
+        self._witness: tuple[Updater, int] | None = None
 
     def begin(self, optimizer: Optimizer, thread: int, hidden: float) -> None:
         """The general path has just ended a step. Take over, if that step was of the routine's kind."""
@@ -76,7 +78,7 @@ class Routine:
         self._seconds, self._since, self._phase = context.timeline.hand_over()
         self._spent = self._cost = 0.0
         self._norm: float | None = None
-        self._updates.clearing.forget(self._updater)
+        self._updates.checks.clearing.forget(self._updater)
         self.thread, self.stage = thread, _BETWEEN
 
     def end(self) -> None:
@@ -92,9 +94,9 @@ class Routine:
             self._forward.take_back(self._call, has_ended=stage >= _FORWARDED)
             del self._call
         if stage < _IN_BACKWARD:
-            self._updates.clearing.after_update(self._updater, self._updater.parameters(), True)
+            self._updates.checks.clearing.after_update(self._updater, self._updater.parameters(), True)
             return
-        self._updates.take_back(Loss(self._site, self._loss, False), has_ended=stage >= _BACKED)
+        self._updates.take_back(Loss(self._site, self._loss, False), stage >= _BACKED, self._witness)
         if self._norm is not None:
             self._updates.gradients.take_back(self._updater.parameters(), self._norm)
         if stage == _STEPPING and (optimizer := self._optimizer()) is not None:
@@ -135,6 +137,8 @@ class Routine:
         call = self._call = ModelCall()
         call.layer, call.module, call.args, call.kwargs = self._layer, self._module, args, kwargs
         call.autocast = autocast_state() if torch._C._is_any_autocast_enabled() else ()
+        if self._layer[0].is_random:
+            call.random_state = {"cpu": torch.default_generator.get_state()}
         self.stage = _IN_FORWARD
         self.switch(started, FORWARD)
         return call
@@ -164,8 +168,9 @@ class Routine:
         return False
 
     def after_backward(self) -> None:
-        self.stage = _BACKED
-        self.switch(perf_counter(), OTHER)
+        started, place, self.stage = perf_counter(), self._place or 0, _BACKED
+        self._witness = None if self._updater.parameters()[place].grad is None else (self._updater, place)
+        self.switch(started, OTHER)
 
     def before_clip(self, parameters: list[Tensor], norm: object) -> bool:
         started, held = perf_counter(), self._updater.parameters()

@@ -7,7 +7,6 @@ for the script; inside them it runs for us.
 
 from __future__ import annotations
 
-import gc
 from threading import get_ident
 from time import perf_counter
 from types import FrameType
@@ -17,17 +16,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from stepscope.probe import callsite
 from stepscope.probe.recorder import Recorder
 from stepscope.probe.records import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
 from stepscope.probe.torch.activations import Activations
+from stepscope.probe.torch.calls import ModelCall
 from stepscope.probe.torch.context import Context
 from stepscope.probe.torch.doors import door
-from stepscope.probe.torch.forward import Forward, ModelCall
+from stepscope.probe.torch.forward import Forward
 from stepscope.probe.torch.loaders import Loaders
 from stepscope.probe.torch.losses import Losses
 from stepscope.probe.torch.origin import Origin
 from stepscope.probe.torch.routine import Routine
+from stepscope.probe.torch.set_up import SetUp
 from stepscope.probe.torch.tensors import readable
 from stepscope.probe.torch.transforms import is_eager
 from stepscope.probe.torch.updates import Updates
@@ -57,9 +57,13 @@ class Tracker:
         self._loaders = Loaders(context)
         losses = Losses(context)
         self._forward = Forward(context, losses, self._loaders)
-        self._origin = Origin(context, self._forward)
-        self._updates = Updates(context, self._forward, losses, self._origin)
+        self._origin = Origin(
+            context,
+            losses.taping,
+        )
+        self._updates = Updates(context, self._forward, losses, self._origin, self._loaders)
         self._routine = Routine(context, self._forward, self._updates)
+        self.set_up = SetUp(context, self._updates.updaters, self._updates.checks)
         self._thread: int | None = None
         self._in_forward = self._in_fetch = False
         self._hidden = 0.0
@@ -141,7 +145,7 @@ class Tracker:
         if self._thread is None:
             self._timeline.forget_time()
         self._timeline.before_fetch()
-        self._forward.calls = []
+        self._forward.forget_calls()
         self._in_fetch, self.listener = True, None
         token = args[0], self._timeline.phase
         self._timeline.resume(DATA)
@@ -154,12 +158,10 @@ class Tracker:
         if self._routine.thread is not None and self._routine.fetching(False):
             return
         self._timeline.pause()
-        if result is FAILED:
-            pass
-        elif isinstance(source, torch.utils.data.DataLoader):
+        if not isinstance(source, torch.utils.data.DataLoader):
+            self._loaders.fetched(source, None if result is FAILED else result)
+        elif result is not FAILED:
             self._loaders.started(source, result)
-        else:
-            self._loaders.fetched(source)
         self._timeline.resume(phase)
 
     @_door
@@ -249,8 +251,7 @@ class Tracker:
             return None
         self._gap.close()
         self._timeline.pause()
-        known = norm if isinstance(norm, Tensor) else None
-        self._updates.gradients.before_clip(parameters, known, self._updates.scaling.factor())
+        self._updates.before_clip(parameters, limit, norm if isinstance(norm, Tensor) else None)
         phase = self._timeline.phase
         self._timeline.resume(OPTIMIZER)
         return phase
@@ -261,6 +262,7 @@ class Tracker:
             self._routine.switch(perf_counter(), phase)
         else:
             self._timeline.pause()
+            self._updates.after_clip()
             self._timeline.resume(phase)
 
     @_door
@@ -290,34 +292,11 @@ class Tracker:
             self._timeline.resume(self._timeline.phase)
 
     @_door
-    def first_argument(self, args: Arguments, kwargs: dict[str, Any]) -> object:
-        return args[0] if args else None
-
-    @_door
-    def after_new_optimizer(self, optimizer: Optimizer, result: object) -> None:
-        if result is not FAILED:
-            self._updates.updaters.of(optimizer).site = callsite.user_line()
-
-    @_door
-    def after_load(self, module: nn.Module, result: object) -> None:
-        for part in module.modules():
-            self.context.models.loaded.set(part, True)
-
-    @_door
     def set_compiled(self, compiled: bool) -> None:
         self.context.compiled = compiled
         if compiled:
             self.context.met_compiled = True
             self._gap.close()
-
-    @_door
-    def adopt(self, objects: tuple[object, ...]) -> None:
-        for found in objects:
-            if isinstance(found, nn.Module):
-                self.context.models.register(found)
-        for found in gc.get_objects():
-            if issubclass(type(found), Optimizer) and "state" in vars(found):
-                self._updates.updaters.of(found)
 
     @door("logged values")
     def log(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -348,19 +327,18 @@ class Tracker:
         )
         return steps if under_way else max(steps - 1, 0)
 
-    def finish(self) -> None:
+    def finish(self, by_itself: bool) -> None:
         self._gap.close()
         self.listener = None
         if self._thread is not None:
-            self._finish()
+            self._finish(by_itself)
 
     @_door
-    def _finish(self) -> None:
+    def _finish(self, by_itself: bool) -> None:
         self._routine.end()
         if not self._timeline.batch.backward and self._timeline.batch.training:
             self._origin.in_abandoned_batch()
-        if self._updates.unsettled:
-            self._updates.settle()
+        self._updates.finish(by_itself)
         self._timeline.finish()
         self.context.courier.poll(everything=True)
         self.context.publisher.wishes.declare_unmatched()

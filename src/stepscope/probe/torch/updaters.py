@@ -30,6 +30,8 @@ class Updater:
         self.parameters = parameters
         self.site: str | None = None  # Where the optimizer was made.
         self.has_stepped = False
+        self.was_restored = False
+        self.idle_since: int | None = None
         self.sentinel: int | None = None  # The parameter whose gradient is checked on every step.
         self.searched_for_models = False
 

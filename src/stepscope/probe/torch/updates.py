@@ -6,17 +6,17 @@ import math
 from types import FrameType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.optim import Optimizer
 
 from stepscope.probe import callsite
 from stepscope.probe.records import Loss, Step
 from stepscope.probe.torch import graph
-from stepscope.probe.torch.clearing import Clearing
+from stepscope.probe.torch.checks import Checks
 from stepscope.probe.torch.context import Context
-from stepscope.probe.torch.coverage import Coverage
 from stepscope.probe.torch.forward import Forward
 from stepscope.probe.torch.gradients import Gradients
+from stepscope.probe.torch.loaders import Loaders
 from stepscope.probe.torch.losses import Losses
 from stepscope.probe.torch.origin import Origin
 from stepscope.probe.torch.scaling import Scaling
@@ -40,7 +40,7 @@ class _Stepping:
 
 
 class Updates:
-    def __init__(self, context: Context, forward: Forward, losses: Losses, origin: Origin) -> None:
+    def __init__(self, context: Context, forward: Forward, losses: Losses, origin: Origin, loaders: Loaders) -> None:
         self.updaters = Updaters(context)
         self.scaling = Scaling(context)
         self.gradients = Gradients(context, self.updaters, origin)
@@ -54,12 +54,15 @@ class Updates:
         self._origin = origin
         self._by_hand = ByHand(context, self.updaters)
         self._weights = Weights(context, self.updaters)
-        self.clearing = Clearing(context, self.updaters)
-        self._coverage = Coverage(context, self.updaters)
+        self.checks = Checks(context, self.updaters, self.gradients, loaders)
+        self._discards = self.checks.discards
+        self._loaders = loaders
+        self._stepped: list[Updater] = []  # Since the last backward pass.
         self._passes = 0  # Backward passes since the last update.
         self._usual_passes = 0  # The most that an optimizer's step has followed.
         self._watching_hand = self._had_closure = False
         self._last_model: str | None = None
+        self._site: str | None = None  # Of the latest backward pass.
 
     def before_backward(self, tensor: Tensor | None) -> Loss | None:
         context = self._context
@@ -70,7 +73,10 @@ class Updates:
         if self.scaling.in_use:
             tensor = self.scaling.before_backward(tensor)
         self._passes += 1
-        self.clearing.before_backward(site)
+        self._stepped, self._site = [], site
+        if self._discards.witnesses:
+            self._discards.check(False)
+        self.checks.clearing.before_backward(site)
         # An optimizer that stays silent for longer than ever before may have been compiled.
         self._watching_hand = self.stepping is None and self._passes > self._usual_passes
         if self._watching_hand:
@@ -82,6 +88,8 @@ class Updates:
             return None
         if context.publisher.reads:
             self._losses.before_backward(tensor)
+        if not self._origin.found:
+            self._losses.taping.before_backward(tensor)
         if self.stepping is not None and self.stepping.backward_passes:
             return None  # L-BFGS tries many points in one step, and returns the loss at the first.
         divided = self._passes > 1 and graph.unscaled_node(tensor)[1]
@@ -94,15 +102,19 @@ class Updates:
     def was_routine(self, step: Step) -> bool:
         """Whether a step had one backward pass and then one plain update, and nothing is left open."""
         plain = step.batches == len(step.losses) == 1 and step.loss_scale is None and not step.non_finite
+        plain = plain and not (self._losses.taping.is_on or self._loaders.is_collecting)
         return plain and not (self.unsettled or self._had_closure or self._origin.found or self._passes)
 
-    def take_back(self, loss: Loss, has_ended: bool) -> None:
+    def take_back(self, loss: Loss, has_ended: bool, witness: tuple[Updater, int] | None) -> None:
         """Learn of a backward pass that the routine has seen."""
         batch = self._context.timeline.batch
         batch.backward, self._passes = True, 1
         batch.losses.append(loss)
+        self._stepped, self._site = [], loss.site
         if has_ended:
             self.after_backward(loss)
+            if witness is not None and not self._discards.witnesses:
+                self._discards.assume_witness(*witness)
 
     def await_loss(self, loss: Loss) -> None:
         """Wait for the forward pass alone. The backward pass is queued behind it, so the device stays busy."""
@@ -113,9 +125,12 @@ class Updates:
         context, stepping = self._context, self.stepping
         if loss is not None and not self._origin.found and not math.isfinite(number(loss.value)):
             self._origin.in_loss(loss.site)
-        self._forward.calls, self._forward.unanswered = [], 0
+        self._forward.unanswered = 0
+        if self._origin.halted:
+            self._origin.withhold_gradients(by_optimizer=False)
         if stepping is not None:
             stepping.backward_passes += 1
+            self._discards.used()
             if stepping.backward_passes == 1:
                 self.gradients.forget()
                 self._read(stepping)
@@ -126,8 +141,29 @@ class Updates:
             self.stepped_in_backward = False
             context.recorder.missed("gradients and updates", "the optimizers step inside the backward pass")
             context.timeline.step.updaters = (BY_HAND,)
-        elif self._watching_hand:
+            return
+        self._discards.after_backward(self._site, context.calls, not context.timeline.is_doubtful())
+        if self._watching_hand:
             self._prepare_for_hand()
+
+    def before_clip(self, parameters: list[Tensor], limit: object, norm: Tensor | None) -> None:
+        scale = self.scaling.factor()
+        self.checks.clipping.note(parameters, limit, scale, self._stepped)
+        if self._discards.witnesses:
+            self._discards.check(True)
+        if parameters and self._passes:
+            self.gradients.before_clip(parameters, norm, scale)
+
+    def after_clip(self) -> None:
+        if self._discards.witnesses:
+            self._discards.look_again()
+
+    def finish(self, by_itself: bool) -> None:
+        if self.unsettled:
+            self.settle()
+        self._discards.finish(self._usual_passes)
+        if by_itself:
+            self.checks.schedules.look(True)
 
     def _prepare_for_hand(self) -> None:
         context, by_hand = self._context, self._by_hand
@@ -156,7 +192,8 @@ class Updates:
             if moved or (self._expects_hand() and (moved is None or no_optimizer)):
                 updater = self._by_hand.updater
                 self._weights.after_update()
-                self.clearing.after_update(updater, updater.parameters() if moved else [], bool(moved))
+                self._discards.used()
+                self.checks.clearing.after_update(updater, updater.parameters() if moved else [], bool(moved))
                 step.updaters, self._usual_passes = (BY_HAND,), 0
                 why = "no optimizer was seen, so each backward pass counts as a step"
                 if not no_optimizer:
@@ -174,6 +211,7 @@ class Updates:
         if self._weights.pending:
             self._weights.discard()
         self._passes, self.unsettled, self._forward.trained = 0, False, []
+        self._forward.forget_calls()
         if timeline.step.model is None and timeline.batch.model is None:
             timeline.step.model = next((s.label.model for s in timeline.step.summaries), self._last_model)
         self._last_model = timeline.batch.model or timeline.step.model
@@ -186,6 +224,7 @@ class Updates:
         if stepping is not None and any(frame is stepping.frame for frame in callsite.frames()):
             stepping.depth += 1
             stepping.inner += (updater.serial,)
+            updater.has_stepped = True
             return
         if updater.serial in self._context.timeline.step.updaters:
             self._end_step()
@@ -198,6 +237,8 @@ class Updates:
         if isinstance(found_inf, Tensor):
             self._context.timeline.step.skipped = self._context.courier.number(found_inf)
         self._had_closure = has_closure
+        if self._discards.witnesses and (not has_closure or self._context.timeline.batch.backward):
+            self._discards.check(True)
         # A closure usually makes the gradients, but Lightning's manual mode passes one that does nothing.
         if not has_closure or self._context.timeline.batch.backward:
             self._read(stepping)
@@ -213,8 +254,12 @@ class Updates:
         self.gradients.read(
             updater, parameters, self.scaling.factor((updater.serial,)) if self.scaling.in_use else None
         )
+        if self._origin.halted:
+            self._origin.withhold_gradients(by_optimizer=True)
         if self._context.publisher.reads:
             self._weights.before_update(updater, parameters, self._forward.trained)
+        if self._context.publisher.sampled:
+            self.checks.before_sampled_update(self._forward.trained, updater, parameters)
 
     def after_step(self) -> bool:
         """Return whether this ended the outermost `step()`."""
@@ -228,8 +273,6 @@ class Updates:
         self.optimizer_steps += 1
         if self._weights.pending:
             self._weights.after_update()
-        if self._context.publisher.sampled:
-            self._coverage.check(self._forward.trained, stepping.updater)
         self._updated(stepping.updater, stepping.parameters, stepping.inner)
         return True
 
@@ -242,7 +285,8 @@ class Updates:
 
     def _updated(self, updater: Updater, parameters: list[Tensor], inner: tuple[int, ...]) -> None:
         step = self._context.timeline.step
-        self.clearing.after_update(updater, parameters, True)
+        self._stepped = [*self._stepped[-7:], updater]
+        self.checks.after_update(self._forward.trained, updater, parameters, self._origin.found)
         self._usual_passes = max(self._usual_passes, self._passes, 1)
         self._watching_hand = False
         step.updaters += (updater.serial, *inner)
@@ -263,6 +307,7 @@ class Updates:
             "tensors": len(parameters),
             "elements": sum(parameter.numel() for parameter in parameters),
             "groups": groups,
+            "restored": updater.was_restored,
+            "ranks": distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1,
         }
-        context = self._context
-        context.recorder.event(context.publisher.steps, "optimizer", updater.name, updater.site, data)
+        self._context.note("optimizer", updater.name, updater.site, data)

@@ -1,0 +1,96 @@
+"""Notes what the loss is made of: its function's arguments, the labels, and operands that broadcast."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from stepscope.probe import callsite
+from stepscope.probe.faults import contained
+from stepscope.probe.summaries import Label
+from stepscope.probe.torch import graph
+from stepscope.probe.torch.context import Context
+from stepscope.probe.torch.labels import describe_labels
+from stepscope.probe.torch.loss_inputs import LossCall, describe
+from stepscope.probe.torch.taping import Taping
+from stepscope.probe.torch.tensors import Unseen
+
+_FACTS_PER_SITE = 6
+_LABELS_PER_SITE = 64  # After that, only every eighth sampled step's.
+_ELEMENTWISE = {
+    id(getattr(Tensor, name)): name.strip("_").removeprefix("r")
+    for name in ("sub", "__sub__", "__rsub__", "mul", "__mul__", "__rmul__", "add", "__add__")
+}
+
+
+class LossFacts:
+    def __init__(self, context: Context, taping: Taping) -> None:
+        self.faults = context.faults
+        self.averaged: set[str] = set()  # The functions that training has called with reduction="mean".
+        self.first_input: Callable[[], Tensor | None] = lambda: None
+        self._context = context
+        self._taping = taping
+        self._described: list[tuple[int, dict[str, Any]]] = []
+        self._site_calls: collections.Counter[tuple[str | None, str | None]] = collections.Counter()
+        self._broadcasts: set[str | None] = set()
+
+    def model_was_given(self, tensor: Tensor) -> None:
+        self.first_input = weakref.ref(tensor)
+
+    @contained("loss inputs")
+    def of_call(self, call: LossCall, result: Tensor) -> None:
+        """A loss function was called, in a step that is sampled or saved."""
+        context = self._context
+        batch, site = context.timeline.batch, callsite.user_line()
+        sampled = context.publisher.sampled and result.grad_fn is not None
+        label = Label(batch.model or "", f"{call.function}@{site}", 0, call.function)
+        if not any(summary.label == label for summary in batch.summaries):
+            for kind, tensor in (("prediction", call.prediction), ("label", call.target)):
+                batch.summaries += filter(None, [context.reducer.summarise(kind, label, tensor, sampled, batch.wish)])
+        if not sampled or result.grad_fn is None:
+            return
+        self._taping.saw_loss_call(call)
+        if call.reduction == "mean":
+            self.averaged.add(call.function)
+        self._site_calls[site, batch.model] += 1
+        count, recorder, function = self._site_calls[site, batch.model], context.recorder, call.function
+        with Unseen():
+            if count <= _FACTS_PER_SITE or not count & (count - 1):
+                measured, known = describe(call, context.courier), {"model": batch.model, "is_the_loss": False}
+                self._described.append((result.grad_fn._sequence_nr(), known))
+                batch.facts.append(lambda step: recorder.event(step, "loss_call", function, site, measured() | known))
+                recorder.saw("loss inputs")
+            wanted = count <= _LABELS_PER_SITE or not count % 8
+            if wanted and (labels := describe_labels(call, self.first_input(), context.courier)) is not None:
+                model = {"model": batch.model}
+                batch.facts.append(lambda step: recorder.event(step, "labels", function, site, labels() | model))
+
+    @contained("loss inputs")
+    def of_operator(self, func: Any, args: tuple[Any, ...], result: Tensor) -> None:
+        """Note a column that meets a flat row of its length. Pairs that are meant have both their axes spelt out."""
+        operator = _ELEMENTWISE.get(id(func))
+        if operator is None or len(args) < 2 or not isinstance(args[1], Tensor) or not result.requires_grad:
+            return
+        column, row = sorted(args[:2], key=lambda operand: -operand.dim())
+        if column.shape != (*row.shape, 1) or row.dim() < 1 or result.numel() <= row.numel():
+            return
+        site = callsite.user_line()
+        if column.requires_grad != row.requires_grad and site not in self._broadcasts:
+            self._broadcasts.add(site)
+            own, other = (column, row) if column.requires_grad else (row, column)
+            data = {"input_shape": list(own.shape), "target_shape": list(other.shape), "shape": list(result.shape)}
+            self._context.timeline.batch.facts.append(
+                lambda step: self._context.recorder.event(step, "broadcast", operator, site, data)
+            )
+
+    @contained("loss inputs")
+    def before_backward(self, loss: Tensor) -> None:
+        """Learn which of the calls that were seen made the training loss."""
+        numbers = graph.sequence_numbers(loss) if self._described else []
+        for number, known in self._described:
+            known["is_the_loss"] = number in numbers
+        self._described.clear()

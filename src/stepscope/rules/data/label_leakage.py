@@ -1,0 +1,87 @@
+from __future__ import annotations
+
+import collections
+import math
+import statistics
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepscope.rules.causes import SYMPTOMS
+from stepscope.rules.finding import Finding, Severity, spoken
+from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
+from stepscope.rules.rule import NoData, Rule, parameter
+from stepscope.rules.selected import OnSelectedTensors, TensorKey
+from stepscope.rules.streak import Streak, Streaks
+from stepscope.store.samples import Sample, Stat
+from stepscope.store.tables import Event, Tables
+
+_BATCHES = 8
+_LEAST_SEQUENCES = 24
+
+
+@dataclass
+class LabelLeakage(Rule):
+    """The model can see what it is asked to predict, or its labels are shifted wrongly.
+
+    **Harm.** It learns to copy. The loss is excellent, in validation too, and the model is useless where the answer is
+    not at hand, as in generation.
+
+    **Fix.** Give attention a causal mask. Shift the labels by exactly one, either in the data or in the model. Take the
+    target out of the features.
+
+    **What can fool it.** A missing mask shows once the model uses it: all positions get easy but the last, whose answer
+    is nowhere in the input. That is not seen where the last position has no label. Reconstructing the input on purpose,
+    as an autoencoder does, trips it once the loss is near zero.
+    """
+
+    explains = ("loss_not_decreasing", "overfit", "overtraining")
+
+    def __post_init__(self) -> None:
+        self._progress = Progress()
+        self._first: dict[tuple[ModelKey, str | None], int] = {}
+        self._recent: dict[tuple[ModelKey, str | None], collections.deque[Event]] = {}
+
+    def observe(self, new: Tables) -> None:
+        self._progress.observe(new)
+        for event in new.events("labels"):
+            key = ((event.worker, event.attempt, event.data["model"] or ""), event.where)
+            self._first.setdefault(key, event.step)
+            self._recent.setdefault(key, collections.deque(maxlen=_BATCHES)).append(event)
+
+    def findings(self) -> list[Finding]:
+        ready = {key: list(events) for key, events in self._recent.items() if len(events) == _BATCHES}
+        if not ready:
+            raise NoData(f"it needs the labels of {_BATCHES} sampled batches")
+        found = []
+        for key, events in ready.items():
+            if told := self._judge(key[0], [event.data for event in events]):
+                last, (severity, message, fix) = events[-1], told
+                evidence = {"worker": last.worker, "attempt": last.attempt}
+                found.append(self.finding(severity, self._first[key], last.subject, message=message, fix=fix, where=last.where, **evidence))
+        return found
+
+    def _judge(self, key: ModelKey, batches: list[dict[str, Any]]) -> tuple[Severity, str, str] | None:
+        columns, shifts = ({batch.get(name) for batch in batches} for name in ("copied_column", "shift"))
+        curve, once = self._progress.of(key), "Shift the labels by one, either in the data or in the model, but not in both."
+        if len(columns) == 1 and None not in columns:
+            return "error", f"Column {columns.pop()} of the input is the label itself.", "Take it out of the features."
+        if shifts == {2}:
+            return "error", "The labels are the input shifted by two, so the model learns to skip a token.", once
+        if shifts == {0} and curve is not None and curve.has_learnt(0.3):
+            message = f"The labels are the input itself, not the next token, and the model has learnt to copy: its loss is {curve.lately:.2g}."
+            return "error", message, once
+        sequences = sum(batch.get("sequences", 0) for batch in batches)
+        if shifts != {1} or sequences < _LEAST_SEQUENCES:
+            return None
+        last, earlier = (sum(batch[name] for batch in batches) / sequences for name in ("last_loss", "earlier_loss"))
+        steady = sum(batch["last_loss"] > 1.25 * batch["earlier_loss"] for batch in batches) >= _BATCHES - 1
+        if not (steady and last > 1.6 * earlier and last - earlier > 0.6):
+            return None
+        return (
+            "error",
+            f"The model sees the tokens that it should predict. Its loss is {earlier:.2g} where the next token is in the "
+            f"input, but {last:.2g} at the last position, where it is not.",
+            "Give attention a causal mask (is_causal=True), and let no other layer look ahead.",
+        )

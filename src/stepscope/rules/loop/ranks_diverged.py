@@ -1,0 +1,80 @@
+from __future__ import annotations
+
+import collections
+import math
+import statistics
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stepscope.rules.causes import SYMPTOMS
+from stepscope.rules.finding import Finding, Severity, spoken
+from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
+from stepscope.rules.replicas import Pair, Replicas
+from stepscope.rules.rule import NoData, Rule, parameter
+from stepscope.rules.selected import OnSelectedTensors, TensorKey
+from stepscope.rules.streak import Streak, Streaks
+from stepscope.store.samples import Sample, Stat
+from stepscope.store.tables import Event, Tables
+
+_Weights = dict[str, tuple[float, float, float]]
+
+
+@dataclass
+class RanksDiverged(Rule):
+    """The copies of a model on different ranks no longer have the same weights.
+
+    **Harm.** Each rank trains a model of its own on its share of the data. Every loss still falls, but the checkpoint
+    is only one rank's.
+
+    **Fix.** Call the `DistributedDataParallel` wrapper, not its `.module`. Run the last micro-batch outside
+    `no_sync()`, and give every rank the same learning rate and the same updates.
+
+    **What can fool it.** Shards, buffers and parameters that DDP is told to ignore are left out. Without DDP, ranks may
+    differ by design, so it only notes those that began equal. Local SGD under DDP trips it between its averagings.
+    """
+
+    explains = (*SYMPTOMS, "repeated_batches")
+
+    def __post_init__(self) -> None:
+        self._replicas: Replicas[_Weights] = Replicas()
+
+    def observe(self, new: Tables) -> None:
+        for sample in self._replicas.observe(new):
+            weights = [stat for stat in sample.of("weight") if stat.shards == 1 and stat.norm < math.inf]
+            if weights:
+                chosen = weights[:: len(weights) // 32 + 1] + weights[-2:]
+                self._replicas.keep(sample, {stat.name: (stat.min, stat.max, stat.norm) for stat in chosen})
+
+    def findings(self) -> list[Finding]:
+        pairs = list(self._replicas.pairs())
+        if not pairs:
+            raise NoData("no two ranks sampled the same weights")
+        return [finding for pair in pairs if (finding := self._judge(pair))]
+
+    def _judge(self, pair: Pair[_Weights]) -> Finding | None:
+        own = set(pair.wrapping.data["own"]) if pair.wrapping else set()
+        differences = [(step, [n for n in a if n in b and n not in own and _differ(a[n], b[n])]) for step, a, b in pair.steps]
+        equal_until = max((place for place, (_, names) in enumerate(differences) if not names), default=-1)
+        if len(differences) - equal_until <= 2 or (pair.wrapping is None and equal_until < 0):
+            return None
+        step, names = differences[equal_until + 1]
+        fix = "Call the DDP wrapper, not its .module. Check no_sync(), and that every rank makes the same updates."
+        return self.finding(
+            "error" if pair.wrapping else "info",
+            max(step - 1, 0),
+            names[0],
+            message=f"The weights of {' and '.join(pair.workers)} differ after this step, so each trains a model of its own.",
+            fix=fix if pair.wrapping else "If they are meant to be copies, wrap the model in DistributedDataParallel.",
+            where=pair.wrapping.where if pair.wrapping else None,
+            worker=pair.workers[1],
+            attempt=pair.attempt,
+            model=pair.model,
+            parameters=names[:12],
+        )
+
+
+def _differ(first: tuple[float, float, float], second: tuple[float, float, float]) -> bool:
+    """Extremes are exact. A norm's last digits depend on the number of threads."""
+    return first[:2] != second[:2] or not math.isclose(first[2], second[2], rel_tol=1e-4)

@@ -10,6 +10,7 @@ OLD_PYTHON ?= $(call find_python,sys.hexversion >> 16 == 0x0309,python3.9 $(PYEN
 TORCH ?= torch==2.13.0
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
+ZOO_ARGS ?=
 NEW_PYTHON ?= $(call find_python,sys.hexversion >> 16 == 0x030D,python3.13 $(PYENV_ROOT)/versions/3.13*/bin/python)
 # Each is a Python and a torch.
 VERSIONS ?= 3.11-2.11.0 3.11-2.14.1 3.13-2.13.0
@@ -27,7 +28,7 @@ OLD := .venv-py39/.numpy
 
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
-.PHONY: help demo test test-frameworks test-versions bench test-old-python old-python lint format docs clean
+.PHONY: help demo test test-frameworks test-versions zoo bench test-old-python old-python lint format docs clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-17s %s\n", $$1, $$2 }' Makefile
@@ -45,6 +46,9 @@ test-frameworks: $(FRAMEWORKS) ## Test Hugging Face, Lightning, TensorBoard and 
 test-versions: $(VERSIONS:%=.venv-%/.installed) ## Test the probe on other versions of torch and Python. Needs 20 GB
 	for version in $(VERSIONS); do \
 		.venv-$$version/bin/pytest -q -n 2 tests/probe tests/rules/test_on_training.py $(PYTEST_ARGS) || exit 1; done
+
+zoo: $(DEMO) ## Score the diagnosis on trainings with known faults, and on healthy ones
+	$(BIN)/python -m zoo $(ZOO_ARGS)
 
 bench: $(FRAMEWORKS) $(if $(findstring --quick,$(BENCH_ARGS)),,$(SMDEBUG)) ## Print the tables of docs/performance.md
 	$(BIN)/python benchmarks/run.py $(BENCH_ARGS)

@@ -12,12 +12,12 @@ import typer
 from stepscope.cli.options import Out
 from stepscope.format.errors import StepscopeError, unknown_name
 
-_DEMOS = Path(__file__).parent.with_name("demos")
+_SCRIPTS = {path.stem: path for path in sorted(Path(__file__).parent.with_name("demos").glob("[!_]*.py"))}
 _NEEDS = {"torch": "torch", "sklearn": "scikit-learn"}
 
 
 def demo(
-    name: Annotated[str, typer.Argument(metavar="[NAME]", help="Which demo.")] = "digits",
+    name: Annotated[str, typer.Argument(metavar="[NAME]", help=f"One of: {', '.join(_SCRIPTS)}.")] = "digits",
     fixed: Annotated[bool, typer.Option("--fixed", help="Run the healthy twin, with the bug mended.")] = False,
     out: Out = None,
 ) -> None:
@@ -25,13 +25,12 @@ def demo(
     from stepscope.format.settings import Settings
     from stepscope.supervisor import command, launcher
 
-    scripts = {path.stem: path for path in _DEMOS.glob("[!_]*.py")}
-    if name not in scripts:
-        raise unknown_name("demo", name, scripts)
+    if name not in _SCRIPTS:
+        raise unknown_name("demo", name, _SCRIPTS)
     missing = [package for module, package in _NEEDS.items() if importlib.util.find_spec(module) is None]
     if missing:
         raise StepscopeError(
             f"the demo needs {' and '.join(missing)}. Run: {sys.executable} -m pip install {' '.join(missing)}"
         )
-    chosen = command.for_script(str(scripts[name]), ["--fixed"] if fixed else [], sys.executable)
+    chosen = command.for_script(str(_SCRIPTS[name]), ["--fixed"] if fixed else [], sys.executable)
     launcher.launch(chosen, Settings(), out)

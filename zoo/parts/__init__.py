@@ -1,0 +1,1 @@
+"""The data, models and loops that the cases share."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -22,14 +24,31 @@ Out = Annotated[
     str | None, typer.Option(metavar="DIR", help="The run's folder. Default: a new one in ./stepscope-runs.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+FailOn = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SEVERITY",
+        help="Exit with 81 if a finding is this severe (error, warning or info), and with 82 if that is not known.",
+    ),
+]
+
+
+def checked_severity(given: str) -> str:
+    from stepscope.format.errors import unknown_name
+
+    severities = ("error", "warning", "info")  # Importing them would load pandas, and delay the script.
+    if given.lower() not in severities:
+        raise unknown_name("severity", given, severities)
+    return given.lower()
 
 
 def checked_settings(config: Path | None) -> Settings:
     from stepscope.format.settings_file import load_settings
 
     settings = load_settings(config)
-    if settings.rules or settings.ignore:  # Only then, because loading the rules delays the script.
+    if settings.rules or settings.ignore or settings.rule_files:  # Only then: loading the rules delays the script.
         from stepscope.rules.registry import configured_rules
 
-        configured_rules(settings)
+        with contextlib.redirect_stdout(sys.stderr):  # A rule file may print.
+            configured_rules(settings)
     return settings

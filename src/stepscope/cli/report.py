@@ -42,5 +42,7 @@ def report(
     if has_ended:
         with contextlib.suppress(OSError):  # Finish what a killed monitor left. The run may be read-only.
             seal(store.folder)
-            replace_file(store.folder.findings, diagnosis.to_json())
+            # A rule that cannot run here must not erase what it found where it could.
+            if not (diagnosis.failed and store.folder.findings.exists()):
+                replace_file(store.folder.findings, diagnosis.to_json())
     print(shortest(path))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from stepscope.cli.options import Config, Out, checked_settings
+from stepscope.cli.options import Config, FailOn, Out, checked_settings, checked_severity
 from stepscope.format.errors import StepscopeError
 
 if TYPE_CHECKING:
@@ -50,6 +50,14 @@ def run(
             metavar="N", min=1, help="Steps between saves (default: 100). With no --save, between statistics."
         ),
     ] = None,
+    stop_on: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="RULE|SEVERITY",
+            help="End the job, with exit code 80, when this rule fires or a finding is this severe. May be repeated.",
+        ),
+    ] = None,
+    fail_on: FailOn = None,
     resume: Annotated[
         bool,
         typer.Option("--resume", help="Add to the run in --out, or to this script's newest run, as a further attempt."),
@@ -77,7 +85,23 @@ def run(
             chosen = command.for_script(script, arguments, python)
         case _:
             raise StepscopeError("there is nothing to run. Write: stepscope run train.py")
-    launcher.launch(chosen, _with_flags(checked_settings(config), save or [], every), out, resume=resume)
+    settings = _with_flags(checked_settings(config), save or [], every)
+    launcher.launch(chosen, _with_actions(settings, stop_on or [], fail_on), out, resume=resume)
+
+
+def _with_actions(settings: Settings, stop_on: list[str], fail_on: str | None) -> Settings:
+    from dataclasses import replace
+
+    settings = replace(
+        settings,
+        stop_on=[*settings.stop_on, *(name for given in stop_on for name in given.split(","))],
+        fail_on=settings.fail_on if fail_on is None else checked_severity(fail_on),
+    )
+    if settings.stop_on or settings.notify:  # Only then, because loading the rules delays the script.
+        from stepscope.supervisor.actions import check_actions
+
+        check_actions(settings)
+    return settings
 
 
 def _with_flags(settings: Settings, save: list[str], every: int | None) -> Settings:

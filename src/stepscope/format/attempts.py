@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from stepscope.format.errors import StepscopeError
 from stepscope.format.layout import DEFAULT_ROOT, Manifest, RunFolder, create_run
 from stepscope.format.processes import ProcessRecord, read_processes
 from stepscope.format.settings import Settings
+from stepscope.format.stop_request import retire_stop_request
 
 
 class Attempt(NamedTuple):
@@ -29,10 +30,11 @@ def begin_attempt(out: str | os.PathLike[str] | None, manifest: Manifest, resume
         return Attempt(folder, manifest, launcher)
     first, earlier = folder.read_manifest(), read_processes(folder)
     launcher.attempt = max((record.attempt for record in earlier), default=0) + 1
-    launcher.command, launcher.settings = manifest.command, asdict(manifest.settings)
+    launcher.command, launcher.settings = manifest.command, manifest.settings.to_stored()
     folder.prepare(first)
     if any(record.role != "monitor" and record.is_alive() for record in earlier) or not launcher.claim(folder):
         raise StepscopeError(f"{folder} is still running, so it cannot be resumed. Wait for it to end, or stop it.")
+    retire_stop_request(folder, max((r.attempt for r in earlier if r.role == "launcher"), default=0))
     return Attempt(folder, replace(first, command=manifest.command, settings=manifest.settings), launcher)
 
 

@@ -48,7 +48,7 @@ class Manifest:
         )
 
     def to_json(self) -> str:
-        return strict_json(asdict(self), indent=2)
+        return strict_json({**asdict(self), "settings": self.settings.to_stored()}, indent=2)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Manifest:

@@ -92,6 +92,10 @@ class ProcessRecord:
             "traceback": mask_text("".join(lines)[-20000:]),
         }
 
+    def is_alive_here(self) -> bool:
+        """Whether it lives and `pid` means this very process to us, so that it may be signalled."""
+        return self.pid_space == _pid_space() and self.host == socket.gethostname() and self.is_alive()
+
     def is_alive(self) -> bool:
         """Ask the kernel where it knows the process, and go by the heartbeat elsewhere."""
         if self.ended is not None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from stepscope.format.errors import StepscopeError, unknown_name
+from stepscope.format.notifying import Target, parse_targets
 from stepscope.format.saving import Selection, parse_selections
 
 
@@ -23,7 +24,13 @@ class Settings:
     nan_replay: bool = True
     nan_scene: bool = True
     stop_on: list[str] = field(default_factory=list)
+    stop_grace: float = 30.0
+    fail_on: str = ""
+    notify: list[Any] = field(default_factory=list, repr=False)
     ignore: list[str] = field(default_factory=list)
+    ignore_tensors: list[str] = field(default_factory=list)
+    rule_files: list[str] = field(default_factory=list)
+    rule_timeout: float = 10.0
     rules: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -36,12 +43,28 @@ class Settings:
         self._need("nan_replay", isinstance(self.nan_replay, bool), "true or false")
         self._need("nan_scene", isinstance(self.nan_scene, bool), "true or false")
         self._need("stop_on", _is_texts(self.stop_on), 'a list of rules or severities, such as ["non_finite"]')
+        # Spelled one way, so that the probe can simply look for a name.
+        names = (name.strip().lower().replace("-", "_") for name in self.stop_on)
+        object.__setattr__(self, "stop_on", list(dict.fromkeys(names)))
         self._need("ignore", _is_texts(self.ignore), 'a list of rule names, such as ["overfit"]')
+        self._need("stop_grace", _within(self.stop_grace, 0, 86400), "from 0 to 86400 (seconds)")
+        self._need("fail_on", self.fail_on in ("", "error", "warning", "info"), '"error", "warning" or "info"')
+        self.targets()
+        self._need("ignore_tensors", _is_texts(self.ignore_tensors), 'a list of patterns, such as ["backbone.*"]')
+        self._need("rule_files", _is_texts(self.rule_files), 'a list of Python files, such as ["my_rules.py"]')
+        self._need("rule_timeout", _within(self.rule_timeout, 0.1, 3600), "from 0.1 to 3600 (seconds)")
         tables = isinstance(self.rules, dict) and all(isinstance(t, dict) for t in self.rules.values())
         self._need("rules", tables, "one table of parameters per rule, such as [rules.overfit]")
 
     def selections(self) -> list[Selection]:
         return parse_selections(self.save, self.save_every)
+
+    def targets(self) -> list[Target]:
+        return parse_targets(self.notify)
+
+    def to_stored(self) -> dict[str, Any]:
+        """All but `notify`: URLs, addresses and commands' arguments do not belong in a folder that is shared."""
+        return {name: value for name, value in asdict(self).items() if name != "notify"}
 
     def _need(self, name: str, holds: bool, wanted: str) -> None:
         if not holds:

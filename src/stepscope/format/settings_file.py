@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import codecs
+import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +16,26 @@ MAX_BYTES = 1 << 20
 
 def load_settings(config: Path | None = None) -> Settings:
     """Read `config`, or else the nearest `stepscope.toml` or `[tool.stepscope]` at or above this folder."""
-    if config is not None:
-        return _parse(config, _read(config))
+    path = config or find_settings()
+    if path is None:
+        return Settings()
+    settings = _parse(path, _read(path))
+    files = [os.path.abspath(path.parent / os.path.expanduser(file)) for file in settings.rule_files]
+    return replace(settings, rule_files=list(dict.fromkeys(files)))
+
+
+def find_settings() -> Path | None:
     here = Path.cwd()
     for folder in (here, *here.parents):
         for path in (folder / "stepscope.toml", folder / "pyproject.toml"):
             if not path.is_file():
                 continue
-            text = _read(path)
             # A pyproject.toml without our table is not ours to judge, even if it is broken.
-            if path.name == "stepscope.toml" or "tool.stepscope" in text.lower():
-                return _parse(path, text)
+            if path.name == "stepscope.toml" or "tool.stepscope" in _read(path).lower():
+                return path
         if (folder / ".git").exists():
             break
-    return Settings()
+    return None
 
 
 def _read(path: Path) -> str:
@@ -65,6 +73,8 @@ def _parse(path: Path, text: str) -> Settings:
 
 def _normalise(value: Any) -> Any:
     """Let keys be written in any letter case, and with hyphens."""
+    if isinstance(value, list):
+        return [_normalise(item) for item in value]
     if not isinstance(value, dict):
         return value
     return {key.lower().replace("-", "_"): _normalise(item) for key, item in value.items()}

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
 
+from stepscope.format.exit_codes import GATE_FAILED, GATE_UNDECIDED, STOPPED
 from stepscope.format.layout import Manifest, RunFolder
+from stepscope.format.notifying import NOTIFY_VARIABLE
 from stepscope.probe.faults import say
 from stepscope.probe.startup import MANIFEST_VARIABLE, RUN_VARIABLE
 
@@ -27,6 +30,7 @@ class Companion:
     def _start(self) -> subprocess.Popen[bytes] | None:
         environment = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         environment[MANIFEST_VARIABLE] = self._manifest.to_json()
+        environment[NOTIFY_VARIABLE] = json.dumps(self._manifest.settings.notify)
         environment.pop(RUN_VARIABLE, None)
         try:
             # In a session of its own, Ctrl-C does not reach it. -P keeps the script's modules off its path.
@@ -46,12 +50,20 @@ class Companion:
             self._reported = True
             say("the monitor died, so system metrics and live findings stop here. Training goes on.")
 
-    def finish(self) -> None:
-        """Have the run sealed, its report written and its summary printed."""
+    def finish(self) -> int | None:
+        """Have the run sealed, its report written and its summary printed.
+
+        Returns the exit code that the findings call for, or None if the monitor gave no verdict.
+        """
+        settings = self._manifest.settings
+        seconds = FINISH_SECONDS + (settings.stop_grace if settings.stop_on else 0)
+        seconds += max((target.timeout for target in settings.targets()), default=0)
         if self._process is None or self._process.poll() is not None:
             self._process = self._start()
         if self._process is not None:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.communicate(b"finish\n", timeout=FINISH_SECONDS)
-        if self._process is None or self._process.returncode != 0:
+                self._process.communicate(b"finish\n", timeout=seconds)
+        if self._process is None or self._process.returncode not in (0, STOPPED, GATE_FAILED, GATE_UNDECIDED):
             say(f"the report is not ready. `stepscope report {self._folder}` writes it.")
+            return None
+        return self._process.returncode

@@ -1,18 +1,22 @@
-"""Runs the rules over a run, live or recorded. A rule that crashes is marked, and the others go on."""
+"""Runs the rules over a run, live or recorded. A rule that crashes or hangs is marked, and the others go on."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Literal
 
 from stepscope.format.errors import StepscopeError, reason
 from stepscope.format.files import strict_json
 from stepscope.format.settings import Settings
 from stepscope.rules.causes import arrange
-from stepscope.rules.finding import Finding
-from stepscope.rules.registry import configured_rules
+from stepscope.rules.finding import SEVERITIES, Finding
+from stepscope.rules.registry import is_built_in, try_rules
 from stepscope.rules.rule import NoData, Rule
+from stepscope.rules.time_limit import call_each
+from stepscope.rules.trust import with_local_files
+from stepscope.store.narrowing import matches_any, without_tensors
 from stepscope.store.reader import Store
 from stepscope.store.tables import Tables
 
@@ -24,66 +28,113 @@ class Diagnosis:
     findings: list[Finding]
     rules: dict[str, Outcome]
     reasons: dict[str, str]  # Why a rule had no data, or failed.
+    headlines: dict[str, str] = field(default_factory=dict)  # What each rule looks for.
+
+    @property
+    def failed(self) -> list[str]:
+        return [name for name, outcome in self.rules.items() if outcome == "failed"]
 
     def to_json(self) -> str:
         return strict_json({"findings": [asdict(f) for f in self.findings], "rules": self.rules}, indent=2)
 
 
 class Engine:
-    def __init__(self, rules: Iterable[Rule]) -> None:
-        self.failures: dict[str, Exception] = {}
+    def __init__(
+        self, rules: Iterable[Rule], seconds: float = Settings.rule_timeout, ignored_tensors: Sequence[str] = ()
+    ) -> None:
+        self.failures: dict[str, BaseException] = {}
         self._rules = {rule.name: rule for rule in rules}
+        self._seconds = seconds
+        self._ignored_tensors = ignored_tensors
 
     @classmethod
     def for_recorded(cls, settings: Settings) -> Engine:
-        """A run's settings can no longer be corrected, so a bad entry fails only the rule that it names."""
-        bad: dict[str, Exception] = {}
+        """A run's settings can no longer be corrected, so a bad entry fails only the rule that it names.
 
-        def holds(name: str, entry: Settings) -> bool:
-            try:
-                configured_rules(entry)
-            except StepscopeError as error:
-                bad[name] = error
-                return False
-            return True
-
-        ignore = [name for name in settings.ignore if holds(name, Settings(ignore=[name]))]
-        rules = {name: own for name, own in settings.rules.items() if holds(name, Settings(rules={name: own}))}
-        engine = cls(configured_rules(Settings(ignore=ignore, rules=rules)))
-        engine.failures.update(bad)
+        This executes the settings' rule files. Those of a run on disk must pass `with_local_files` first.
+        """
+        rules, failures = try_rules(settings)
+        engine = cls(rules, settings.rule_timeout, settings.ignore_tensors)
+        engine.failures.update(failures)
         return engine
 
+    def _working(self) -> dict[str, Rule]:
+        return {name: rule for name, rule in self._rules.items() if name not in self.failures}
+
     def observe(self, new: Tables) -> None:
-        for name, rule in self._rules.items():
-            if name not in self.failures:
-                try:
-                    rule.observe(new)
-                except Exception as error:
-                    self.failures[name] = error
+        if self._ignored_tensors:
+            new = without_tensors(new, self._ignored_tensors)
+        # A user's rule gets DataFrames of its own, since it may change them.
+        calls = {
+            name: partial(rule.observe, new if is_built_in(type(rule)) else without_tensors(new, ()))
+            for name, rule in self._working().items()
+        }
+        results = call_each(calls, self._seconds)
+        self.failures.update({name: error for name, error in results.items() if isinstance(error, BaseException)})
 
     def diagnosis(self) -> Diagnosis:
         findings: list[Finding] = []
         outcomes: dict[str, Outcome] = {}
         reasons = {}
-        for name, rule in self._rules.items():
-            if name not in self.failures:
-                try:
-                    found = rule.findings()
-                except NoData as need:
-                    outcomes[name], reasons[name] = "no_data", str(need)
-                except Exception as error:
-                    self.failures[name] = error
-                else:
-                    findings += found
-                    outcomes[name] = "fired" if found else "clear"
+        calls = {name: partial(_checked_findings, rule) for name, rule in self._working().items()}
+        for name, result in call_each(calls, self._seconds).items():
+            if isinstance(result, NoData):
+                outcomes[name], reasons[name] = "no_data", str(result)
+            elif isinstance(result, BaseException):
+                self.failures[name] = result
+            else:
+                found = [finding for finding in result if not self._is_ignored(finding)]
+                findings += found
+                outcomes[name] = "fired" if found else "clear"
         for name, failure in self.failures.items():
-            outcomes[name], reasons[name] = "failed", reason(failure)
-        return Diagnosis(arrange(findings, self._rules), outcomes, reasons)
+            outcomes[name], reasons[name] = "failed", explain(failure)
+        headlines = {name: headline(type(rule)) for name, rule in self._rules.items()}
+        return Diagnosis(arrange(findings, self._rules), outcomes, reasons, headlines)
+
+    def _is_ignored(self, finding: Finding) -> bool:
+        # A NaN spoils the whole model, wherever it was born.
+        return finding.rule != "non_finite" and matches_any(finding.subject, self._ignored_tensors)
+
+
+def explain(failure: BaseException) -> str:
+    return str(failure).rstrip(".") if isinstance(failure, StepscopeError) else reason(failure)
+
+
+def headline(rule: type[Rule]) -> str:
+    first = rule.description().partition("\n")[0]
+    # Where a dataclass has no docstring, it is given its signature as one.
+    return first if first and not first.startswith(f"{rule.__name__}(") else "What its author had in mind."
+
+
+def _checked_findings(rule: Rule) -> list[Finding]:
+    """Whatever would break the merging or a view later must fail here, where it is the rule's own failure."""
+    found = rule.findings()
+    if not isinstance(found, list) or not all(isinstance(f, Finding) and f.rule == rule.name for f in found):
+        raise TypeError("findings() must return a list of what self.finding() gives")
+    for finding in found:
+        if finding.severity not in SEVERITIES:
+            raise ValueError(f"the severity {finding.severity!r} is none of {', '.join(SEVERITIES)}")
+        texts = (finding.subject, finding.message, finding.fix, finding.where or "", finding.evidence.get("worker", ""))
+        if not all(isinstance(text, str) for text in texts):
+            raise TypeError("a finding's subject, message, fix, where and worker must be text")
+        if not all(hasattr(number, "__index__") for number in (finding.step, finding.evidence.get("attempt", 0))):
+            raise TypeError("a finding's step and attempt must be whole numbers")
+        if not is_built_in(type(rule)):
+            strict_json(asdict(finding))
+            rule.is_root_cause(finding)
+    return found
 
 
 def diagnose(store: Store, settings: Settings | None = None) -> Diagnosis:
     """Apply the rules to all that a run holds, by default with the settings that it was recorded with."""
-    engine = Engine.for_recorded(store.manifest.settings) if settings is None else Engine(configured_rules(settings))
+    withheld: list[str] = []
+    if settings is None:
+        settings, withheld = with_local_files(store.manifest.settings, store.folder)
+    engine = Engine.for_recorded(settings)
+    for name in withheld:
+        engine.failures[name] = StepscopeError(
+            "not run, because the local settings do not name this file. If you trust it, add it to rule_files."
+        )
     for new in store.follow().new_rows():
         engine.observe(new)
     return engine.diagnosis()

@@ -17,7 +17,7 @@ from stepscope.format.processes import ProcessRecord, read_processes
 from stepscope.format.rows import TABLES
 from stepscope.store.schemas import SCHEMAS, conform, from_frames
 from stepscope.store.segments import list_segments
-from stepscope.store.status import Status, derive_status
+from stepscope.store.status import Status, read_status
 from stepscope.store.tables import Tables, to_frame
 
 
@@ -33,7 +33,7 @@ class Store:
         return read_processes(self.folder)
 
     def status(self) -> Status:
-        return derive_status(self.processes())
+        return read_status(self.folder, self.processes())
 
     def arrow(self, table: str, columns: Sequence[str] | None = None) -> pa.Table:
         return pa.concat_tables([self.empty(table, columns), *self.parts(table, columns)])
@@ -71,8 +71,8 @@ class Store:
                 notes += segment.describe_damage(journal.scan(data), len(data), writer_alive=segment.writer in alive)
         return list(dict.fromkeys([*notes, *self.damage]))
 
-    def follow(self) -> Follower:
-        return Follower(self.folder, self.damage)
+    def follow(self, first_attempt: int = 0) -> Follower:
+        return Follower(self.folder, self.damage, first_attempt)
 
 
 @dataclass
@@ -85,7 +85,8 @@ class _Progress:
 class Follower:
     """Hands out each row of a run once, as it is written."""
 
-    def __init__(self, folder: RunFolder, unreadable: dict[str, None]) -> None:
+    def __init__(self, folder: RunFolder, unreadable: dict[str, None], first_attempt: int = 0) -> None:
+        self._first_attempt = first_attempt
         self._folder = folder
         self._unreadable = unreadable
         self._progress: dict[str, _Progress] = {}
@@ -94,7 +95,7 @@ class Follower:
         """The rows that were added since the last call, one segment at a time to bound the memory."""
         for segment in list_segments(self._folder):
             progress = self._progress.setdefault(segment.name, _Progress())
-            if progress.complete:
+            if progress.complete or journal.split_segment_name(segment.name)[1] < self._first_attempt:
                 continue
             data = segment.read_journal(progress.offset)
             if data is None:

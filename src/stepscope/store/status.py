@@ -6,9 +6,11 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
+from stepscope.format.layout import RunFolder
 from stepscope.format.processes import ProcessRecord
+from stepscope.format.stop_request import stopping_rule
 
-State = Literal["running", "finished", "failed", "interrupted", "dead"]
+State = Literal["running", "finished", "failed", "interrupted", "stopped", "dead"]
 
 _REQUESTS_TO_STOP = {"SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGPIPE"}
 
@@ -19,6 +21,14 @@ class Status:
     detail: str
     seconds: float
     exception: dict[str, str] | None = None
+
+
+def read_status(folder: RunFolder, processes: list[ProcessRecord]) -> Status:
+    """However a job ends once it was told to stop, and whatever it raises then, the finding is the cause."""
+    status = derive_status(processes)
+    attempts = [record.attempt for record in processes if record.role == "launcher"]
+    rule = stopping_rule(folder, attempts[-1]) if attempts and status.state != "running" else None
+    return status if rule is None else Status("stopped", f"stopped by {rule}", status.seconds)
 
 
 def derive_status(processes: list[ProcessRecord]) -> Status:

@@ -18,11 +18,14 @@ from typing import NoReturn
 
 from stepscope.format.attempts import begin_attempt
 from stepscope.format.errors import StepscopeError, reason
+from stepscope.format.exit_codes import GATE_UNDECIDED, STOPPED
 from stepscope.format.layout import DEFAULT_ROOT, Manifest, RunFolder
 from stepscope.format.processes import HEARTBEAT_SECONDS, ProcessRecord
 from stepscope.format.settings import Settings
+from stepscope.format.stop_request import stopping_rule
 from stepscope.probe import startup
 from stepscope.probe.companion import Companion
+from stepscope.probe.faults import say
 from stepscope.supervisor.command import Command
 from stepscope.supervisor.signals import Relay, exit_like
 
@@ -31,8 +34,10 @@ _PR_SET_PDEATHSIG = 1
 
 
 def launch(command: Command, settings: Settings, out: str | None, *, resume: bool = False) -> NoReturn:
-    """Run a command to its end, and exit as it did."""
+    """Run a command to its end, and exit as it did, unless `stop_on` or `fail_on` says otherwise."""
     if startup.is_disabled():
+        if settings.fail_on:
+            say(f"{startup.DISABLE_VARIABLE} is set, so --fail-on {settings.fail_on} checks nothing.")
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(command.arguments[0], command.arguments)
     manifest = Manifest.new(command.name, command.arguments, settings)
@@ -43,6 +48,7 @@ def launch(command: Command, settings: Settings, out: str | None, *, resume: boo
             f"cannot create the run in {out or DEFAULT_ROOT}: {reason(error)}. Choose another folder with --out."
         ) from None
 
+    verdict = None
     with contextlib.suppress(KeyboardInterrupt):
         with Relay() as relay:
             script = _start(command, folder, manifest, record)
@@ -51,8 +57,13 @@ def launch(command: Command, settings: Settings, out: str | None, *, resume: boo
                 monitor.check()
                 _save(record, folder)
             _note_end(record, folder, script.returncode)
-        monitor.finish()
-    exit_like(script.returncode)
+        verdict = monitor.finish()
+    if verdict == STOPPED or stopping_rule(folder, record.attempt) is not None:
+        exit_like(STOPPED)
+    if script.returncode == 0 and settings.fail_on and verdict is None:
+        say(f"--fail-on {settings.fail_on} cannot pass the run: the diagnosis was not finished.")
+        verdict = GATE_UNDECIDED
+    exit_like(script.returncode or verdict or 0)
 
 
 def _start(command: Command, folder: RunFolder, manifest: Manifest, record: ProcessRecord) -> subprocess.Popen[bytes]:

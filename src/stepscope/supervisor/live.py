@@ -6,15 +6,18 @@ import contextlib
 import sys
 import time
 
-from stepscope.format.errors import reason
+from stepscope.format.errors import StepscopeError, reason
+from stepscope.format.exit_codes import STOPPED
 from stepscope.format.files import replace_file
 from stepscope.format.layout import Manifest, RunFolder
-from stepscope.probe.faults import Faults, contained
+from stepscope.probe.faults import Faults, contained, say
 from stepscope.rules.causes import identity
-from stepscope.rules.engine import Diagnosis, Engine
+from stepscope.rules.engine import Diagnosis, Engine, explain
+from stepscope.rules.finding import Finding
 from stepscope.store.reader import Store
 from stepscope.store.seal import seal
-from stepscope.views import terminal
+from stepscope.supervisor.actions import Actions, check_actions
+from stepscope.views import gate, terminal
 from stepscope.views.overview import Overview
 from stepscope.views.report import write_report
 from stepscope.views.summary import announcement, summary
@@ -23,12 +26,22 @@ SEAL_SECONDS = 10.0
 
 
 class Live:
-    def __init__(self, folder: RunFolder, manifest: Manifest, faults: Faults) -> None:
+    def __init__(self, folder: RunFolder, manifest: Manifest, attempt: int, job_pid: int, faults: Faults) -> None:
         self.faults = faults
         self._folder = folder
         self._store = Store(folder.path, manifest)
         self._follower = self._store.follow()
         self._engine = Engine.for_recorded(manifest.settings)
+        self.actions = Actions(folder, manifest, attempt, job_pid, faults)
+        # An earlier attempt's findings must set off no action, nor hide their own recurrence.
+        self._resumed = None
+        if self.actions and attempt:
+            self._resumed = self._store.follow(attempt), Engine.for_recorded(manifest.settings)
+        if self.actions:
+            try:
+                check_actions(manifest.settings)  # `watch` cannot do this before it starts.
+            except StepscopeError as error:
+                faults.warn("actions", str(error))
         self._announced: set[object] = set()
         self._sealed = time.monotonic()
 
@@ -45,14 +58,22 @@ class Live:
         fresh = False
         for new in self._follower.new_rows():
             self._engine.observe(new)
-            fresh = fresh or new.has("steps") or new.has("events")
+            fresh = fresh or bool(self.actions) or any(map(new.has, ("steps", "events", "scalars")))
+        if self._resumed is not None:
+            follower, engine = self._resumed
+            for new in follower.new_rows():
+                engine.observe(new)
+                fresh = True
         return fresh
 
     def _diagnose(self) -> Diagnosis:
         diagnosis = self._engine.diagnosis()
         for name, error in self._engine.failures.items():
-            self.faults.warn(f"rule {name}", f"the rule {name} failed ({reason(error)}). The others go on.", error)
+            self.faults.warn(f"rule {name}", f"the rule {name} failed ({explain(error)}). The others go on.", error)
         return diagnosis
+
+    def _of_this_attempt(self, diagnosis: Diagnosis) -> list[Finding]:
+        return (diagnosis if self._resumed is None else self._resumed[1].diagnosis()).findings
 
     @contained("live findings")
     def _announce(self) -> None:
@@ -65,17 +86,22 @@ class Live:
                 with contextlib.suppress(OSError):
                     terminal.interject(announcement(finding, terminal.width(sys.stderr)), sys.stderr)
                     replace_file(self._folder.findings, diagnosis.to_json())
+        findings = self._of_this_attempt(diagnosis)
+        self.actions.stop_for(findings)
+        self.actions.notify(findings)
 
     @contained("sealing")
     def _seal(self) -> None:
         with contextlib.suppress(OSError):  # Journals are a complete run, so a full disk loses nothing here.
             seal(self._folder)
 
-    def conclude(self) -> None:
+    def conclude(self) -> int:
+        """Returns the exit code that the findings call for."""
         with contextlib.suppress(OSError):
             self._folder.prepare(self._store.manifest)
         self._catch_up()
         diagnosis = self._diagnose()
+        self.actions.notify(self._of_this_attempt(diagnosis))
         self._seal()
         overview = Overview(self._store, diagnosis)
         overview.disabled.update(self.faults.disabled)  # The monitor's record was closed before these last steps.
@@ -87,3 +113,11 @@ class Live:
             trouble = reason(error)
         with contextlib.suppress(OSError):  # The terminal may be gone.
             terminal.conclude(summary(overview, terminal.width(sys.stderr), report_trouble=trouble), sys.stderr)
+        self.actions.await_deliveries()
+        if self.actions.stopped_by is not None:
+            return STOPPED
+        severity = self._store.manifest.settings.fail_on
+        if severity and (refusal := gate.refusal(overview, severity)):
+            say(refusal.message)
+            return refusal.exit_code
+        return 0

@@ -1,18 +1,22 @@
 """The process beside a training: it samples the machine, runs the rules live, and writes the report.
 
 Its parent tells it on stdin to finish. If the parent is killed instead, it finishes once the job is gone.
+Its exit code is the one that the findings call for.
 """
 
 from __future__ import annotations
 
+import json
 import os
 import select
 import signal
 import sys
 import time
+from dataclasses import replace
 
 from stepscope.format.errors import reason
 from stepscope.format.layout import Manifest, RunFolder
+from stepscope.format.notifying import NOTIFY_VARIABLE
 from stepscope.probe.faults import Faults, say
 from stepscope.probe.startup import MANIFEST_VARIABLE
 from stepscope.supervisor.sampler import Sampler
@@ -20,12 +24,13 @@ from stepscope.supervisor.sampler import Sampler
 POLL_SECONDS = 1.0
 BUSY_SHARE = 0.01  # Of a core, for reading and judging. Where a poll costs more, polls are rarer.
 LONGEST_PAUSE_SECONDS = 5.0
+ALERT_POLL_SECONDS = 0.25  # With `stop_on`, whatever it costs: the script may be waiting for our word.
 
 
-def main(path: str, attempt: str, job_pid: str, parent_pid: str) -> None:
+def main(path: str, attempt: str, job_pid: str, parent_pid: str) -> int:
     # A scheduler signals every process of a job. The script may use that to save, and still needs its report.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)  # Not SIG_IGN, which the commands of `notify` would inherit.
     folder, manifest = RunFolder(path), Manifest.from_json(os.environ[MANIFEST_VARIABLE])
     faults = Faults(folder)
     sampler = Sampler(folder, manifest, int(attempt), int(job_pid), faults)
@@ -33,16 +38,21 @@ def main(path: str, attempt: str, job_pid: str, parent_pid: str) -> None:
     # Imported only now, so that the first samples do not wait for pandas.
     from stepscope.supervisor.live import Live
 
-    live = Live(folder, manifest, faults)
+    notify = json.loads(os.environ.pop(NOTIFY_VARIABLE, "[]"))
+    manifest = replace(manifest, settings=replace(manifest.settings, notify=notify))
+    live = Live(folder, manifest, int(attempt), int(job_pid), faults)
     pause = 0.0
     while not _told_to_finish(pause):
         if os.getppid() != int(parent_pid) and not live.job_is_running():
             break
-        started = time.thread_time()
+        started = time.process_time()
         live.poll()
-        pause = min(max((time.thread_time() - started) / BUSY_SHARE, POLL_SECONDS), LONGEST_PAUSE_SECONDS)
+        pause = min(max((time.process_time() - started) / BUSY_SHARE, POLL_SECONDS), LONGEST_PAUSE_SECONDS)
+        if manifest.settings.stop_on:
+            pause = ALERT_POLL_SECONDS
+    live.actions.await_ending()
     sampler.stop()
-    live.conclude()
+    return live.conclude()
 
 
 def _told_to_finish(seconds: float) -> bool:
@@ -56,9 +66,9 @@ def _told_to_finish(seconds: float) -> bool:
 
 if __name__ == "__main__":
     try:
-        main(*sys.argv[1:])
+        verdict = main(*sys.argv[1:])
     except Exception as error:
         say(f"the monitor failed ({reason(error)}). Training goes on.")
         os._exit(1)
     sys.stderr.flush()
-    os._exit(0)  # Unloading pandas and Arrow would keep the user waiting for nothing.
+    os._exit(verdict)  # Unloading pandas and Arrow would keep the user waiting for nothing.

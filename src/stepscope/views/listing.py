@@ -26,6 +26,7 @@ class Entry:
     seconds: float | None = None
     severity: str | None = None
     verdict: str = ""
+    detail: str = ""
 
 
 def describe(folder: RunFolder) -> Entry:
@@ -43,7 +44,8 @@ def describe(folder: RunFolder) -> Entry:
     else:
         verdict = "none" if steps else "no training"
     severity = found[0][0] if found else None
-    return Entry(folder.path.name, str(folder.path), status.state, steps, round(status.seconds, 3), severity, verdict)
+    seconds = round(status.seconds, 3)
+    return Entry(folder.path.name, str(folder.path), status.state, steps, seconds, severity, verdict, status.detail)
 
 
 def _findings(store: Store, *, stored: bool) -> list[tuple[str, str]]:
@@ -57,7 +59,7 @@ def table(entries: list[Entry]) -> list[Text]:
     cells = [("RUN", "STATUS", "STEPS", "TIME")] + [
         (
             wording.printable(entry.name),
-            entry.status,
+            wording.printable(entry.detail) if entry.status == "stopped" else entry.status,
             "" if entry.steps is None else f"{entry.steps:,}",
             "" if entry.seconds is None else wording.duration(entry.seconds),
         )

@@ -63,6 +63,8 @@ class Overview:
         if counts["error"] or counts["warning"]:
             listed = " and ".join(filter(None, [", ".join(told[:-1]), told[-1]]))
             return Verdict("error" if counts["error"] else "warning", f"Found {listed}.")
+        if self.status.state == "stopped":
+            return Verdict("warning", f"The job was {self.status.detail}. No error or warning stands at its end.")
         if self.status.state in ("failed", "dead"):
             seen = "No rule found a cause." if self.steps else "No training step was seen."
             subject = "The script was" if self.status.detail.startswith("killed") else "The script"

@@ -3,31 +3,50 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import re
 import textwrap
+from collections.abc import Mapping
 
 from rich.text import Text
 
+from stepscope.rules.engine import headline
 from stepscope.rules.registry import all_rules, group_of
 from stepscope.rules.rule import Rule
 
 
-def headline(rule: type[Rule]) -> str:
-    return rule.description().partition("\n")[0]
+def _parameters(rule: type[Rule]) -> list[tuple[str, str, str]]:
+    return [(f.name, _as_toml(f.default), f.metadata.get("meaning", "")) for f in dataclasses.fields(rule)]
 
 
-def _parameters(rule: type[Rule]) -> list[tuple[str, object, str]]:
-    return [(field.name, field.default, field.metadata["meaning"]) for field in dataclasses.fields(rule)]
+def _as_toml(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | str) else str(value)
 
 
-def index(width: int) -> list[Text]:
+def _paragraphs(rule: type[Rule]) -> list[str]:
+    paragraphs = [paragraph for paragraph in rule.description().split("\n\n") if paragraph.strip()]
+    if rule.opt_in:
+        paragraphs.append(f"**Off until configured.** A table `[rules.{rule.name}]` in the settings switches it on.")
+    return paragraphs
+
+
+def _in_brief(rule: type[Rule]) -> str:
+    return headline(rule) + (" Off until configured." if rule.opt_in else "")
+
+
+def _cell(default: str) -> str:
+    """A text is set as code, where a regex's stars are no emphasis. A bar would end the cell even there."""
+    return "`" + default.replace("|", "\\|") + "`" if default.startswith('"') else default
+
+
+def index(rules: Mapping[str, type[Rule]], width: int) -> list[Text]:
     lines, group = [], None
-    indent = max(map(len, all_rules())) + 4
-    for name, rule in all_rules().items():
+    indent = max(map(len, rules)) + 4
+    for name, rule in rules.items():
         if group_of(rule) != group:
             group = group_of(rule)
             lines.append(Text(group, "dim"))
-        first, *rest = textwrap.wrap(headline(rule), max(width - indent, 20))
+        first, *rest = textwrap.wrap(_in_brief(rule), max(width - indent, 20))
         lines += [
             Text.assemble((f"  {name}".ljust(indent), "bold"), first),
             *(Text(" " * indent + r) for r in rest),
@@ -37,9 +56,11 @@ def index(width: int) -> list[Text]:
 
 def page(rule: type[Rule], width: int) -> list[Text]:
     lines = [Text.assemble((rule.name, "bold"), (f" ({group_of(rule)})", "dim"))]
-    for paragraph in rule.description().split("\n\n"):
+    for paragraph in _paragraphs(rule):
         heading = re.match(r"\*\*(.+?)\*\*", paragraph)
-        first, *rest = map(Text, textwrap.wrap(paragraph.replace("**", ""), width, break_on_hyphens=False))
+        first, *rest = map(
+            Text, textwrap.wrap(paragraph.replace("**", "").strip() or "-", width, break_on_hyphens=False)
+        )
         first.stylize("bold", 0, len(heading[1]) if heading else 0)
         lines += [Text(), first, *rest]
     if _parameters(rule):
@@ -62,14 +83,14 @@ def markdown() -> str:
         "switch a rule off.",
         "\n".join(
             ["| Group | Rule | Finds |", "|---|---|---|"]
-            + [f"| {group_of(rule)} | [`{name}`](#{name}) | {headline(rule)} |" for name, rule in all_rules().items()]
+            + [f"| {group_of(rule)} | [`{name}`](#{name}) | {_in_brief(rule)} |" for name, rule in all_rules().items()]
         ),
     ]
     for name, rule in all_rules().items():
-        parts += [f"## {name}", rule.description()]
+        parts += [f"## {name}", *_paragraphs(rule)]
         if rule.explains:
             parts.append(f"**Folds under it:** {', '.join(f'`{symptom}`' for symptom in rule.explains)}.")
-        if rows := [f"| `{key}` | {default} | {meaning} |" for key, default, meaning in _parameters(rule)]:
+        if rows := [f"| `{key}` | {_cell(default)} | {meaning} |" for key, default, meaning in _parameters(rule)]:
             parts.append("\n".join(["| Parameter | Default | Meaning |", "|---|---|---|", *rows]))
     return "\n\n".join(parts) + "\n"
 

@@ -12,11 +12,9 @@ import jinja2
 from markupsafe import Markup
 
 from stepscope.format.files import replace_file
-from stepscope.rules.registry import all_rules
 from stepscope.views import wording
 from stepscope.views.charts import evidence, layers, machine, style, training
 from stepscope.views.overview import Overview
-from stepscope.views.reference import headline
 from stepscope.views.summary import place
 
 CHARTED_FINDINGS = 12
@@ -62,7 +60,7 @@ def render_report(overview: Overview) -> str:
         heat_maps=all_placed({title: layers.heat_map(curves, key) for key, title in layers.MEASURES.items()}),
         phases=placed(training.phases(curves)),
         system=all_placed(machine.system(curves)),
-        rules={name: headline(rule) for name, rule in all_rules().items()},
+        rules=overview.diagnosis.headlines,
         details=_details(overview),
         # With every "<" escaped, no name can end the script element.
         figures=Markup(json.dumps(figures, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")),

@@ -73,9 +73,8 @@ def summary(
     overview: Overview, width: int, *, fit_screen: bool = True, report_trouble: str | None = None
 ) -> list[Text]:
     name = overview.manifest.name
-    top = [
-        _rule_line(" · ".join(["stepscope", name if len(name) < 24 else name[:22] + "…", *overview.headline]), width)
-    ]
+    title = " · ".join(["stepscope", name if len(name) < 24 else name[:22] + "…", *overview.headline])
+    top = [_rule_line(title, width)]
     top += Text(wording.printable(overview.verdict.text), TONES[overview.verdict.tone]).wrap(_console, width)
     exception = overview.status.exception
     if exception is not None and exception["type"] != "KeyboardInterrupt":
@@ -106,7 +105,7 @@ def summary(
 
 def _unseen(overview: Overview) -> str:
     """What the user might wrongly take for checked. The report has the full list."""
-    failed = [f"rule {name} (failed)" for name, outcome in overview.diagnosis.rules.items() if outcome == "failed"]
+    failed = [f"rule {name} (failed)" for name in overview.diagnosis.failed]
     routine = ("GPUs", "training", "evaluation loss", "data wait", "loss inputs")
     missed = [topic for topic in overview.unobserved if topic not in routine]
     return ", ".join([*(f"{feature} (failed)" for feature in overview.disabled), *failed, *missed])

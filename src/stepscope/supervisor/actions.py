@@ -1,0 +1,99 @@
+"""What the monitor does about findings: stop the job, and tell people."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from dataclasses import asdict
+
+import psutil
+
+from stepscope.format.errors import StepscopeError
+from stepscope.format.layout import Manifest, RunFolder
+from stepscope.format.notifying import Mail, Program, Webhook
+from stepscope.format.processes import read_processes
+from stepscope.format.settings import Settings
+from stepscope.format.stop_request import request_stop
+from stepscope.probe.faults import Faults, contained, say
+from stepscope.rules.finding import Finding
+from stepscope.rules.registry import configured_rules, known_rules
+from stepscope.rules.triggers import Trigger
+from stepscope.supervisor.ending import Ending
+from stepscope.supervisor.notifier import Notifier
+
+
+def check_actions(settings: Settings) -> None:
+    """Refuse now what would otherwise go unnoticed until the night that it is needed."""
+    known = known_rules(settings)[0]
+    switched_off = known.keys() - {rule.name for rule in configured_rules(settings)}
+    for names in (settings.stop_on, *(target.on for target in settings.targets())):
+        trigger = Trigger.on(names)
+        trigger.check(known)
+        if waiting := trigger.names & switched_off:
+            name = min(waiting)
+            way_out = f"Add [rules.{name}] to the settings" if known[name].opt_in else "Take it out of `ignore`"
+            raise StepscopeError(f"an action waits for the rule {name}, which is switched off. {way_out}.")
+    for target in settings.targets():
+        if isinstance(target, Webhook):
+            target.url()
+        elif isinstance(target, Mail):
+            target.password()
+        elif isinstance(target, Program) and not shutil.which(target.arguments[0]):
+            raise StepscopeError(f"the command {target.arguments[0]} of 'notify' was not found, or is not executable.")
+
+
+class Actions:
+    def __init__(self, folder: RunFolder, manifest: Manifest, attempt: int, job_pid: int, faults: Faults) -> None:
+        self.faults = faults
+        self.stopped_by: Finding | None = None
+        self._folder = folder
+        self._attempt = attempt
+        self._settings = manifest.settings
+        self._stop_on = Trigger.on(manifest.settings.stop_on)
+        self._ending: Ending | None = None
+        self._job: psutil.Process | None = None
+        with contextlib.suppress(psutil.Error):
+            self._job = psutil.Process(job_pid)
+        self._notifiers = [
+            Notifier(target, number, folder, manifest.name, attempt)
+            for number, target in enumerate(manifest.settings.targets(), 1)
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._stop_on.names or self._notifiers)
+
+    @contained("stopping")
+    def stop_for(self, findings: list[Finding]) -> None:
+        matched = self._stop_on.matches(findings)
+        if not matched or self.stopped_by is not None or self._job is None:
+            return
+        records = [record for record in read_processes(self._folder) if record.attempt >= self._attempt]
+        if any(record.role == "launcher" and record.ended is not None for record in records):
+            return
+        self.stopped_by = matched[0]
+        with contextlib.suppress(OSError):  # A full disk is no reason to train on.
+            request_stop(self._folder, self._attempt, asdict(self.stopped_by))
+        grace = self._settings.stop_grace
+        say(f"{self.stopped_by.rule} stops the job: SIGTERM now, and SIGKILL after {grace:g} s.")
+        here = [record.pid for record in records if record.role == "worker" and record.is_alive_here()]
+        self._ending = Ending(self._job, here, grace)
+        self._ending.start()
+
+    @contained("notifications")
+    def notify(self, findings: list[Finding]) -> None:
+        for notifier in self._notifiers:
+            notifier.offer(findings, self.stopped_by)
+
+    def await_ending(self) -> None:
+        if self._ending is not None:
+            # A script that has left its `watch` block has obeyed, and is now waiting for us.
+            if self._job is not None and self._job.pid == os.getppid():
+                self._ending.cancelled.set()
+            self._ending.join()
+
+    def await_deliveries(self) -> None:
+        since = time.monotonic()
+        for notifier in self._notifiers:
+            notifier.close(since)

@@ -1,0 +1,76 @@
+"""Tells one entry of `notify` of each finding once, from a thread of its own, so that nothing waits for a server."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import queue
+import threading
+import time
+from pathlib import Path
+
+from stepscope.format.layout import RunFolder
+from stepscope.format.notifying import Target
+from stepscope.rules.causes import identity
+from stepscope.rules.engine import explain
+from stepscope.rules.finding import Finding
+from stepscope.rules.time_limit import call_within
+from stepscope.rules.triggers import Trigger
+from stepscope.supervisor.delivery import deliver
+from stepscope.views.messages import Message
+
+_SLACK_SECONDS = 1.0  # A delivery's own time limit strikes first, and says more.
+
+
+class Notifier:
+    def __init__(self, target: Target, number: int, folder: RunFolder, name: str, attempt: int) -> None:
+        self._target = target
+        self._label = f"entry {number} ({type(target).__name__.lower()})"
+        self._trigger = Trigger.on(target.on)
+        self._folder = folder
+        self._name = name
+        # On disk too, because a monitor that died is started again for the conclusion.
+        self._memory = folder.stop_request.with_name(f"notified.{attempt}.{number}.jsonl")
+        self._told: set[str] = set()
+        with contextlib.suppress(OSError, ValueError):
+            self._told.update(self._memory.read_text().splitlines())
+        self._queue: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._unsent: list[Message] = []
+        self._thread = threading.Thread(target=self._work, name="notifier", daemon=True)
+        self._thread.start()
+
+    def offer(self, findings: list[Finding], stopping: Finding | None) -> None:
+        for finding in self._trigger.matches(findings):
+            keys = [json.dumps(identity(each)) for each in (finding, *finding.symptoms)]
+            if keys[0] not in self._told:
+                self._told.update(keys)
+                _append(self._memory, "\n".join(keys))
+                stops = stopping is not None and json.dumps(identity(stopping)) in keys
+                self._unsent.append(Message(finding, self._name, str(self._folder.path), stops))
+                self._queue.put(self._unsent[-1])
+
+    def _work(self) -> None:
+        while (message := self._queue.get()) is not None:
+            send = functools.partial(deliver, self._target, message)
+            if (failure := call_within(send, self._target.timeout + _SLACK_SECONDS)) is not None:
+                self._log(message, explain(failure))
+            self._unsent.pop(0)
+
+    def close(self, since: float) -> None:
+        """Wait for what is queued, up to one time limit after `since`. All entries wait side by side."""
+        self._queue.put(None)
+        self._thread.join(max(since + self._target.timeout + 2 * _SLACK_SECONDS - time.monotonic(), 0))
+        for message in list(self._unsent):
+            self._log(message, "the run ended first")
+
+    def _log(self, message: Message, why: str) -> None:
+        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {self._label} was not told of {message.finding.rule}: {why}"
+        _append(self._folder.logs / "notify.log", line)
+
+
+def _append(path: Path, line: str) -> None:
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        with path.open("a", encoding="utf-8", errors="replace") as file:
+            file.write(f"{line}\n")

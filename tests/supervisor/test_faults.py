@@ -73,7 +73,7 @@ def test_a_fault_in_following_the_run_leaves_its_findings_and_its_report(name, p
     folder = rows.stored_run("run", rows.steps([1.0, 0.9, float("nan"), float("nan")]))
     monkeypatch.setattr(live, "SEAL_SECONDS", -1)
     feature = inject(monkeypatch, Live, name)
-    follower = Live(folder, folder.read_manifest(), Faults(folder))
+    follower = Live(folder, folder.read_manifest(), 0, os.getpid(), Faults(folder))
     for _ in range(polls):
         follower.poll()
     follower.conclude()

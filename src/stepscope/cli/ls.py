@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -28,7 +29,8 @@ def ls(
 
     if folder is not None and not folder.is_dir():
         raise StepscopeError(f"{folder} is not a folder. Name one that holds runs.")
-    entries = [listing.describe(run) for run in list_runs(folder or DEFAULT_ROOT)]
+    with contextlib.redirect_stdout(sys.stderr):  # A user's rule may print.
+        entries = [listing.describe(run) for run in list_runs(folder or DEFAULT_ROOT)]
     if as_json:
         print(strict_json([asdict(entry) for entry in entries], indent=2))
     elif entries:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -32,7 +33,8 @@ def report(
         raise StepscopeError(f"--out {out} is not the name of an HTML file. Write, say: --out report.html")
     store = Store(find_run(run))
     has_ended = store.status().state != "running"  # Asked first, so that only whole findings are stored.
-    diagnosis = diagnose(store)
+    with contextlib.redirect_stdout(sys.stderr):  # A user's rule may print.
+        diagnosis = diagnose(store)
     path = store.folder.report if out is None else out.absolute()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

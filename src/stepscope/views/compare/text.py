@@ -23,8 +23,8 @@ _MEASURES = {
     "backward_ms": "  backward",
     "optimizer_ms": "  optimizer",
     "run_seconds": "whole run",
-    "worker_memory_bytes": "peak of a worker",
-    "job_memory_bytes": "peak of the job",
+    "worker_memory_bytes": "peak memory, one worker",
+    "job_memory_bytes": "peak memory, whole job",
 }
 _STATISTICS = {"elements": "size", "nan": "NaN count", "pos_inf": "inf count", "neg_inf": "-inf count"}
 
@@ -132,13 +132,14 @@ def _parting(parting: Parting) -> list[str]:
 
 def _fineness(parting: Parting, first: Difference) -> str:
     if not parting.common_samples:
-        return "No tensor was sampled in both at one step, so one may have parted earlier."
+        return "The runs sampled no tensor of the same name at the same step, so only losses and rates were compared."
     unseen = 0 if parting.last_agreeing_sample is None else parting.last_agreeing_sample + 1
     if unseen < first.step:
         gap = f"step {unseen:,}" if unseen == first.step - 1 else f"steps {unseen:,} to {first.step - 1:,}"
         return f"Tensors were not compared in {gap}, and may have parted there. `stepscope run --every 1` samples all."
-    before = f"All agreed at step {first.step - 1:,}" if first.step else "That is the first step"
-    return f"{before}, so the step is exact."
+    if not first.step:
+        return "They differ from their very first step."
+    return f"All agreed at step {first.step - 1:,}, so the step is exact."
 
 
 def _when(difference: Difference) -> str:

@@ -146,7 +146,7 @@ def test_modes_step_lists_and_workers():
 
 
 def test_a_selection_that_matches_nothing_is_declared():
-    assert "tensors to save as 'wieghts'" in record(fit, save=["wieghts", "biases"]).worker.unobserved
+    assert "tensors to save as 'decoder'" in record(fit, save=["decoder", "biases"]).worker.unobserved
 
 
 @pytest.mark.parametrize(

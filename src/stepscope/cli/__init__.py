@@ -55,7 +55,7 @@ def main() -> NoReturn:
         if not hasattr(error, "format_message"):  # Typer does not export the class of its usage errors.
             raise
         command = getattr(getattr(error, "ctx", None), "command_path", "stepscope")
-        _refuse(f"{error.format_message()} See `{command} --help`.")
+        _refuse(f"{error.format_message().rstrip('.')}. See `{command} --help`.")
 
 
 def _refuse(message: str) -> NoReturn:

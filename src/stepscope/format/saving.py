@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -83,6 +84,12 @@ def _listed(table: Mapping[str, Any], key: str, kind: Any, wanted: str) -> list[
 
 
 def _checked(select: str) -> str:
+    # "weight" or "loss" are regexes that match names. These are not.
+    nearest = difflib.get_close_matches(select, COLLECTIONS, n=1, cutoff=0.85)
+    if nearest and select.isalpha() and select not in (*COLLECTIONS, "weight", "bias", "input", "loss"):
+        raise StepscopeError(
+            f"there is no collection {select!r}. Did you mean {nearest[0]!r}? As a regex, write ({select})."
+        )
     try:
         re.compile(select)
     except re.error as error:

@@ -12,6 +12,7 @@ from typing import Any
 _LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _OURS = tuple(os.path.join(_LIBRARIES[1], part) for part in ("probe", "compat"))
 _CACHE_LIMIT = 4096
+_SPLITS = {"train", "val", "valid", "validation", "dev", "eval", "test"}
 
 # Keyed by the code's id, since hashing a code object reads all of it. The entry keeps the code alive.
 _labels: dict[tuple[int, int], tuple[CodeType, str]] = {}
@@ -68,6 +69,16 @@ def user_lines() -> list[str]:
             lines.append(_label(frame))
         frame = frame.f_back
     return lines
+
+
+def split_at_hand() -> str | None:
+    """A function that evaluates several splits in a loop has the name of the present one in a variable."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not _is_users(frame.f_code.co_filename):
+        frame = frame.f_back
+    values = local_values(frame) if frame is not None and frame.f_code.co_flags & 1 else []
+    names = {value for value in values if type(value) is str and value in _SPLITS}
+    return names.pop() if len(names) == 1 else None
 
 
 def local_values(frame: FrameType) -> list[Any]:

@@ -8,6 +8,13 @@ from dataclasses import replace
 from stepscope.rules.finding import Finding
 from stepscope.rules.rule import Rule
 
+# What nearly any fault can lead to.
+SYMPTOMS = (
+    "class_imbalance", "dead_relu", "loss_not_decreasing", "overfit", "overtraining", "saturated_activation",
+    "vanishing_gradient",
+)  # fmt: skip
+SLACK_STEPS = 10  # A cause may take this much longer to show than its symptom.
+
 
 def identity(finding: Finding) -> tuple[str, str, str | None]:
     """What stays the same when one fault shows on many ranks, or as its numbers grow."""
@@ -24,7 +31,7 @@ def _order(finding: Finding) -> tuple[object, ...]:
 
 
 def arrange(findings: Iterable[Finding], rules: Mapping[str, Rule]) -> list[Finding]:
-    """The causes, worst first, each holding its symptoms."""
+    """The causes, worst first, each holding its symptoms and as severe as the worst of them."""
     distinct: dict[object, Finding] = {}
     for finding in sorted(findings, key=_order):
         distinct.setdefault(identity(finding), finding)
@@ -34,8 +41,7 @@ def arrange(findings: Iterable[Finding], rules: Mapping[str, Rule]) -> list[Find
         return (
             symptom.rule in rules[cause.rule].explains
             and cause.severity != "info"
-            and cause._rank <= symptom._rank
-            and _when(cause) <= _when(symptom)
+            and _when(cause) <= (_when(symptom)[0], symptom.step + SLACK_STEPS)
             and not rules[symptom.rule].is_root_cause(symptom)
         )
 
@@ -44,11 +50,10 @@ def arrange(findings: Iterable[Finding], rules: Mapping[str, Rule]) -> list[Find
         return finding if cause is None else root(cause, (*seen, finding))
 
     roots = [root(finding) for finding in ordered]
-    return [
-        replace(
-            cause,
-            symptoms=tuple(f for f, r in zip(ordered, roots, strict=True) if r is cause and f is not cause),
-        )
-        for cause in ordered
-        if any(r is cause for r in roots)
-    ]
+    causes = []
+    for cause in ordered:
+        family = [finding for finding, own in zip(ordered, roots, strict=True) if own is cause]
+        if family:
+            symptoms = tuple(finding for finding in family if finding is not cause)
+            causes.append(replace(cause, severity=family[0].severity, symptoms=symptoms))
+    return sorted(causes, key=_order)

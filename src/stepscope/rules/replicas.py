@@ -45,4 +45,6 @@ class Replicas(Generic[_Digest]):
                 first = f"rank{wrapping.data['first_rank'] if wrapping else 0}"
                 common = sorted(own.keys() & workers.get(first, {}).keys()) if worker != first else []
                 if common:
-                    yield Pair(attempt, model, (first, worker), wrapping, [(s, workers[first][s], own[s]) for s in common])
+                    yield Pair(
+                        attempt, model, (first, worker), wrapping, [(s, workers[first][s], own[s]) for s in common]
+                    )

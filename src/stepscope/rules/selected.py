@@ -37,7 +37,9 @@ class OnSelectedTensors(Rule):
         for sample in new.samples:
             for stat in (stat for kind, stats in sample.kinds.items() if kind != "update" for stat in stats):
                 named = self.tensor_regex and re.search(self.tensor_regex, stat.name)
-                if not stat.call and (everything or named or any(s.holds(stat.kind, stat.name) for s in self._selections)):
+                if not stat.call and (
+                    everything or named or any(s.holds(stat.kind, stat.name) for s in self._selections)
+                ):
                     yield (*sample.key, stat.kind, stat.name), sample, stat
 
     def first_lasting(self, samples: int, fix: str) -> list[Finding]:

@@ -67,7 +67,9 @@ class Sample(NamedTuple):
 
 def samples_of(stats: pa.Table) -> list[Sample]:
     def column(name: str) -> list[object]:
-        values: list[object] = (stats[name].fill_null(math.nan) if stats[name].type == pa.float64() else stats[name]).to_pylist()
+        values: list[object] = (
+            stats[name].fill_null(math.nan) if stats[name].type == pa.float64() else stats[name]
+        ).to_pylist()
         return values
 
     found: dict[tuple[object, ...], dict[str, list[Stat]]] = {}

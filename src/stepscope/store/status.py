@@ -43,7 +43,7 @@ def derive_status(processes: list[ProcessRecord]) -> Status:
         last_sign = max(record.heartbeat for record in processes)
         return Status("dead", "killed without notice", last_sign - launcher.started)
 
-    seconds = launcher.ended - launcher.started
+    seconds = sum((record.ended or record.heartbeat) - record.started for record in launchers)
     if launcher.exit_code == 0:
         return Status("finished", "finished", seconds)
     exception = _first_cause(job)

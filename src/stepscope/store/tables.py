@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from stepscope.store.samples import Sample, samples_of
 from stepscope.store.schemas import SCHEMAS
 
 _SERIES = ["worker", "attempt", "model", "source"]
@@ -42,6 +43,9 @@ class Steps(NamedTuple):
     duration_ms: NDArray[np.float64]
     data_ms: NDArray[np.float64]
     stepscope_ms: NDArray[np.float64]
+    loss_scale: NDArray[np.float64]
+    skipped: NDArray[np.bool_]
+    non_finite: NDArray[np.bool_]
 
 
 class Tables:
@@ -71,6 +75,11 @@ class Tables:
     @cached_property
     def stats(self) -> pd.DataFrame:
         return self._frame("stats")
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        """The statistics, by model and sampled step."""
+        return samples_of(self._arrow["stats"]) if self.has("stats") else []
 
     @cached_property
     def system(self) -> pd.DataFrame:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -35,6 +36,8 @@ class SavedTensors:
 
     def read(self, name: str, step: int | None, mode: str, *, kind: str | None, **wanted: Any) -> NDArray[Any]:
         """The latest tensor that fits. `wanted` may narrow it by worker, attempt, model and call."""
+        if step is not None and not isinstance(step, Integral):
+            raise StepscopeError(f"step is {step!r}, but must be a whole number.")
         wanted = {key: value for key, value in {**wanted, "kind": kind, "name": name}.items() if value is not None}
         moments: dict[tuple[int, int], list[TensorFile]] = {}
         for file in tensor_file.list_files(self._store.folder):

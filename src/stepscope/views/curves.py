@@ -27,6 +27,7 @@ _STEP_COLUMNS = [
     "non_finite",
     "lr",
     "grad_norm",
+    "loss_scale",
 ]
 _STAT_COLUMNS = [
     "worker", "attempt", "step", "model", "kind", "name", "call", "position", "elements", "norm", "zero_share",
@@ -74,7 +75,7 @@ class Curves:
         rows = self._placed(self.steps[self.steps["mode"] == "train"], "train_step")
         if rows["x"].is_unique:
             return rows.sort_values("x").reset_index(drop=True)
-        how = {"non_finite": "any", **dict.fromkeys(["loss", "lr", "grad_norm", *TIMES], "mean")}
+        how = {"non_finite": "any", **dict.fromkeys(["loss", "lr", "grad_norm", "loss_scale", *TIMES], "mean")}
         merged = rows.groupby("x", as_index=False).agg(how)
         spoiled = rows["x"][rows["non_finite"] & rows["loss"].isna()]  # The mean of pandas passes over a NaN.
         return merged.assign(loss=merged["loss"].mask(merged["x"].isin(spoiled)))

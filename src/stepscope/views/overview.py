@@ -104,8 +104,10 @@ class Overview:
             last = tail.iloc[-1] if not np.isfinite(tail.iloc[-1]) else tail[np.isfinite(tail)].mean()
             parts.append(f"{wording.figure(losses.iloc[0])} → {wording.figure(last)} in training")
         if len(evaluations):
-            latest = evaluations[evaluations["x"] == evaluations["x"].max()]["loss"]
-            parts.append(f"last evaluation {' and '.join(map(wording.figure, latest.iloc[:2]))}")
+            latest = evaluations[evaluations["x"] == evaluations["x"].max()].iloc[:2]
+            names = [f" at {source}" if len(latest) > 1 else "" for source in latest["source"]]
+            figures = [wording.figure(loss) + name for loss, name in zip(latest["loss"], names, strict=True)]
+            parts.append(f"last evaluation {' and '.join(figures)}")
         return ", ".join(parts) or None
 
     @cached_property

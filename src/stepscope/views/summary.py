@@ -42,7 +42,7 @@ def place(finding: Finding) -> list[str]:
     """Where a finding is: step, layer, line, and the worker if that is worth saying."""
     worker, attempt = finding.evidence.get("worker", "main"), finding.evidence.get("attempt", 0)
     parts = [f"step {finding.step:,}", spoken(finding.subject), finding.where or ""]
-    parts += [worker if worker != "main" else "", f"attempt {attempt + 1}" if attempt else ""]
+    parts += [worker if worker != "main" else "", f"attempt {attempt}" if attempt else ""]
     return [wording.printable(part) for part in parts if part]
 
 
@@ -82,14 +82,16 @@ def summary(
     if overview.advice is not None:
         top += Text(wording.printable(overview.advice)).wrap(_console, width)
 
+    # A script that a signal ends cannot close its journal. That is no damage, and the report tells it.
+    by_signal = overview.status.state in ("interrupted", "stopped")
+    damage = [note for note in overview.skipped if not (by_signal and "closing mark" in note)]
     rows = {
         "Loss": overview.loss,
         "Time": overview.time,
         "Machine": overview.machine,
         "Cost": overview.cost,
         "Unseen": _unseen(overview),
-        "Damage": overview.skipped
-        and f"{wording.count(len(overview.skipped), 'place')} skipped: {overview.skipped[0]}",
+        "Damage": damage and f"{wording.count(len(damage), 'place')} skipped: {damage[0]}",
     }
     bottom = [line for label, text in rows.items() if text for line in _row(label, text, width, most=2)]
     report = overview.store.folder.report

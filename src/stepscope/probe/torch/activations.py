@@ -79,7 +79,7 @@ class Activations:
         for position, (path, tensor) in enumerate((find_tensors(args) + find_tensors(kwargs))[:TENSORS_PER_CALL]):
             self._add("input", Label(model.name, join(self._top.path, "input" + path), position, model.type), tensor)
             if not position and self._is_first and not tensor.requires_grad:
-                self._losses.facts.model_was_given(tensor)
+                self._losses.facts.model_was_given(model, join(self._top.path, "input" + path), tensor)
 
     @door("activations")
     def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: object) -> Layer | None:

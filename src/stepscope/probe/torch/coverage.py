@@ -21,6 +21,7 @@ class _Known:
         self.reported: tuple[str, ...] | None = None
         self.suspected: tuple[str, ...] = ()
         self.sample: Tensor | None = None
+        self.frozen: set[str] = set()
 
 
 class Coverage:
@@ -40,12 +41,14 @@ class Coverage:
                 self._known.set(model, known := _Known())
             parameters = model.parameters()
             missing = [p for p in parameters if id(p.tensor) not in held and _gets_gradients(p.tensor)]
+            known.frozen.update(p.label.name for p in parameters if not p.tensor.requires_grad)
             names = tuple(p.label.name for p in missing)
             if names != known.reported and (not missing or self._stand_still(known, names, missing)):
                 known.reported = names
                 data = self._describe(model, parameters, missing, held)
                 context = self._context
                 data["optimizer"] = updater.name
+                data["unfrozen"] = bool(names) and data["optimized"] > 0 and known.frozen.issuperset(names)
                 context.note("coverage", model.name, updater.site, data)
                 context.recorder.saw("optimizer coverage")
             model.has_trained = model.has_trained or any(id(p.tensor) in held for p in parameters)

@@ -46,6 +46,6 @@ class Evaluations:
         def note() -> None:
             for row in stat_rows("eval", 0, [summary for summary in summaries if summary]) if any(summaries) else ():
                 data["input"] = {"name": row.name, "elements": row.elements, "mean": row.mean, "norm": row.norm}
-            context.recorder.event(step, "evaluation", model, batch.source, data)
+            context.recorder.event(step, "evaluation", model, batch.source and batch.source.partition(" (")[0], data)
 
         batch.if_evaluation += (note,)

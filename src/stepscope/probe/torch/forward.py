@@ -110,7 +110,8 @@ class Forward:
         """The outermost line of the user's that leads here but not to training: the call of `evaluate`."""
         lines = callsite.user_lines()
         own = [line for line in lines if line not in self.training_lines]
-        return own[-1] if own else lines[0] if lines else None
+        line, split = own[-1] if own else lines[0] if lines else None, callsite.split_at_hand()
+        return line if split is None else f"{line} ({split})"
 
     def end(self, call: ModelCall, module: nn.Module, output: object) -> None:
         context = self._context

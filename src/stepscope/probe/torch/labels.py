@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stepscope.probe.torch.courier import Courier
 from stepscope.probe.torch.loss_inputs import LossCall
+from stepscope.probe.torch.reduce import spread_sample
 from stepscope.probe.torch.tensors import readable
 from stepscope.probe.values import Array, array
 
@@ -59,6 +60,20 @@ def describe_labels(call: LossCall, first_input: Tensor | None, courier: Courier
             )
     width = 0 if inputs is None or not inputs.dim() else inputs.shape[-1]
     return (lambda: _facts({n: array(v).reshape(shapes[n]) for n, v in read.items()}, classes, width)) if read else None
+
+
+def describe_tokens(tokens: Tensor, courier: Courier) -> Callable[[], Facts] | None:
+    """The most frequent values of an input of token ids, with their shares."""
+    values = readable(tokens)
+    if values is None or values.dim() != 2 or values.is_floating_point() or min(values.shape) < 2:
+        return None
+    sample = courier.array(spread_sample(values).float())
+
+    def facts() -> Facts:
+        counts = collections.Counter(array(sample).astype(int).tolist())
+        return {"frequent": [[token, count / len(array(sample))] for token, count in counts.most_common(3)]}
+
+    return facts
 
 
 def _take_sequences(take: Callable[[str, Tensor], None], tokens: Tensor, labels: Tensor, scores: Tensor) -> None:

@@ -75,7 +75,7 @@ class Loaders:
     def fetched(self, iterator: object, batch: object) -> None:
         """`batch` is None at the end of the epoch."""
         self._epoch = epoch = self._by_iterator.get(iterator)
-        self.latest, self._fetched_from = None if epoch is None else epoch.loader, id(iterator)
+        self.latest, self._fetched_from = None if epoch is None or batch is None else epoch.loader, id(iterator)
         if epoch is None or epoch.facts is None:
             return
         prints = epoch.facts["batches"]

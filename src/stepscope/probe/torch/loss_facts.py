@@ -14,8 +14,9 @@ from stepscope.probe.faults import contained
 from stepscope.probe.summaries import Label
 from stepscope.probe.torch import graph
 from stepscope.probe.torch.context import Context
-from stepscope.probe.torch.labels import describe_labels
+from stepscope.probe.torch.labels import describe_labels, describe_tokens
 from stepscope.probe.torch.loss_inputs import LossCall, describe
+from stepscope.probe.torch.models import Model
 from stepscope.probe.torch.taping import Taping
 from stepscope.probe.torch.tensors import Unseen
 
@@ -38,8 +39,17 @@ class LossFacts:
         self._site_calls: collections.Counter[tuple[str | None, str | None]] = collections.Counter()
         self._broadcasts: set[str | None] = set()
 
-    def model_was_given(self, tensor: Tensor) -> None:
-        self.first_input = weakref.ref(tensor)
+    @contained("loss inputs")
+    def model_was_given(self, model: Model, name: str, tensor: Tensor) -> None:
+        context, self.first_input, count = self._context, weakref.ref(tensor), model.sampled_passes
+        if context.publisher.sampled and (count <= 8 or not count & (count - 1)) and not tensor.is_floating_point():
+            with Unseen():
+                tokens = describe_tokens(tensor, context.courier)
+            if tokens is not None:
+                data = {"model": model.name}
+                context.timeline.batch.facts.append(
+                    lambda step: context.recorder.event(step, "tokens", name, None, tokens() | data)
+                )
 
     @contained("loss inputs")
     def of_call(self, call: LossCall, result: Tensor) -> None:

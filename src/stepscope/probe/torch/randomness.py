@@ -5,12 +5,14 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from stepscope.probe.torch.tensors import DEVICES
+
 RandomState = dict[str, Tensor]
 
 
 def random_state(device: torch.device | None) -> RandomState:
     state = {"cpu": torch.default_generator.get_state()}
-    if device is not None and device.type != "cpu":
+    if device is not None and device.type in DEVICES[1:]:
         state[str(device)] = getattr(torch, device.type).get_rng_state(device)
     return state
 

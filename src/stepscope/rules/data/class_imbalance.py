@@ -1,20 +1,10 @@
 from __future__ import annotations
 
 import collections
-import math
-import statistics
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
-import numpy as np
-
-from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
+from stepscope.rules.finding import Finding
 from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
 from stepscope.store.tables import Event, Tables
 
 _BATCHES = 16
@@ -42,7 +32,9 @@ class ClassImbalance(Rule):
     explains = ("loss_not_decreasing", "overtraining")
 
     threshold_imbalance: float = parameter(10.0, "how many times the largest class must outnumber all others", least=1)
-    threshold_misprediction: float = parameter(0.98, "the share of the others' samples that is predicted wrongly", most=1)
+    threshold_misprediction: float = parameter(
+        0.98, "the share of the others' samples that is predicted wrongly", most=1
+    )
     samples: int = parameter(500, "labels in the sampled batches before the first verdict", least=1)
     num_steps: int = parameter(150, "and steps", least=1)
 

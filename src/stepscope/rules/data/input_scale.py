@@ -3,17 +3,12 @@ from __future__ import annotations
 import collections
 import math
 import re
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
 
 from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
+from stepscope.rules.finding import Finding
+from stepscope.rules.progress import ModelKey
 from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
 from stepscope.rules.streak import Streak, Streaks
 from stepscope.store.samples import Sample, Stat
 from stepscope.store.tables import Event, Tables
@@ -44,7 +39,13 @@ class InputScale(Rule):
     first input is judged. Validation data that really is different, such as later years of a trend, trips it.
     """
 
-    explains = (*SYMPTOMS, "poor_weight_initialization", "exploding_tensor", "weight_update_ratio", "weights_collapsing")
+    explains = (
+        *SYMPTOMS,
+        "poor_weight_initialization",
+        "exploding_tensor",
+        "weight_update_ratio",
+        "weights_collapsing",
+    )
 
     large: float = parameter(20.0, "the root mean square above which an input is too large")
     small: float = parameter(0.03, "the largest value under which it is too small")
@@ -81,15 +82,27 @@ class InputScale(Rule):
         if not layers or any("Norm" in layer.layer_type for layer in layers[:2]):
             return False
         if stat.rms > self.large:
-            return all(layer.rms > self.large / 8 for layer in layers[:2] if layer.layer_type not in ("Tanh", "Sigmoid", "tanh", "sigmoid"))
+            return all(
+                layer.rms > self.large / 8
+                for layer in layers[:2]
+                if layer.layer_type not in ("Tanh", "Sigmoid", "tanh", "sigmoid")
+            )
         # After the first layer only the biases are left, unless the model has scaled the input up.
         return stat.peak < self.small and stat.elements >= 16 and layers[0].rms < 0.25
 
     def findings(self) -> list[Finding]:
         if not self._streaks.has_data:
             raise NoData("no floating-point input was sampled")
-        found = [self._of_scale(key, s) for key, s in self._streaks.lasting(_SAMPLES) if self._rows[key] >= self.threshold_samples]
-        return found + [finding for (key, _), events in self._evaluations.items() if (finding := self._of_mismatch(key, list(events)))]
+        found = [
+            self._of_scale(key, s)
+            for key, s in self._streaks.lasting(_SAMPLES)
+            if self._rows[key] >= self.threshold_samples
+        ]
+        return found + [
+            finding
+            for (key, _), events in self._evaluations.items()
+            if (finding := self._of_mismatch(key, list(events)))
+        ]
 
     def _of_scale(self, key: ModelKey, streak: Streak[Stat]) -> Finding:
         stat = streak.latest

@@ -1,20 +1,12 @@
 from __future__ import annotations
 
 import collections
-import math
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-
-from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
-from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
+from stepscope.rules.finding import Finding, Severity
+from stepscope.rules.progress import ModelKey, Progress
+from stepscope.rules.rule import NoData, Rule
 from stepscope.store.tables import Event, Tables
 
 _BATCHES = 8
@@ -59,12 +51,19 @@ class LabelLeakage(Rule):
             if told := self._judge(key[0], [event.data for event in events]):
                 last, (severity, message, fix) = events[-1], told
                 evidence = {"worker": last.worker, "attempt": last.attempt}
-                found.append(self.finding(severity, self._first[key], last.subject, message=message, fix=fix, where=last.where, **evidence))
+                found.append(
+                    self.finding(
+                        severity, self._first[key], last.subject, message=message, fix=fix, where=last.where, **evidence
+                    )
+                )
         return found
 
     def _judge(self, key: ModelKey, batches: list[dict[str, Any]]) -> tuple[Severity, str, str] | None:
         columns, shifts = ({batch.get(name) for batch in batches} for name in ("copied_column", "shift"))
-        curve, once = self._progress.of(key), "Shift the labels by one, either in the data or in the model, but not in both."
+        curve, once = (
+            self._progress.of(key),
+            "Shift the labels by one, either in the data or in the model, but not in both.",
+        )
         if len(columns) == 1 and None not in columns:
             return "error", f"Column {columns.pop()} of the input is the label itself.", "Take it out of the features."
         if shifts == {2}:

@@ -1,22 +1,13 @@
 from __future__ import annotations
 
 import collections
-import math
 import re
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
 
 from stepscope.format.errors import StepscopeError
-from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
+from stepscope.rules.finding import Finding
+from stepscope.rules.progress import ModelKey
 from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
 from stepscope.store.tables import Event, Tables
 
 _SAMPLES = 8
@@ -43,7 +34,9 @@ class NlpSequenceRatio(Rule):
             self._tokens = [int(token) for token in self.token_values.split(",") if token.strip()]
             self._limits = [float(limit) for limit in self.token_thresholds_percent.split(",")]
         except ValueError:
-            raise StepscopeError('the token parameters of rule nlp_sequence_ratio must be lists of numbers, as "0,1".') from None
+            raise StepscopeError(
+                'the token parameters of rule nlp_sequence_ratio must be lists of numbers, as "0,1".'
+            ) from None
         self._recent: dict[ModelKey, collections.deque[Event]] = {}
 
     def observe(self, new: Tables) -> None:

@@ -1,21 +1,11 @@
 from __future__ import annotations
 
 import collections
-import math
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
-import numpy as np
-
-from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
+from stepscope.rules.finding import Finding, Severity
 from stepscope.rules.replicas import Pair, Replicas
-from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
+from stepscope.rules.rule import NoData, Rule
 from stepscope.store.tables import Event, Tables
 
 
@@ -55,7 +45,11 @@ class RepeatedBatches(Rule):
             if told := _from_workers(epochs[0]) or _across_epochs(epochs):
                 event, severity, message, fix = told
                 evidence = {"worker": event.worker, "attempt": event.attempt}
-                found.append(self.finding(severity, event.step, event.subject, message=message, fix=fix, where=event.where, **evidence))
+                found.append(
+                    self.finding(
+                        severity, event.step, event.subject, message=message, fix=fix, where=event.where, **evidence
+                    )
+                )
         return found + [finding for pair in pairs if (finding := self._across_ranks(pair))]
 
     def _across_ranks(self, pair: Pair[list[tuple[float, float]]]) -> Finding | None:
@@ -78,8 +72,16 @@ class RepeatedBatches(Rule):
 def _from_workers(epoch: Event) -> tuple[Event, Severity, str, str] | None:
     facts = epoch.data
     workers, prints = facts["num_workers"], facts["batches"]
-    if facts["iterable"] and workers > 1 and len(prints) > 1 and prints[0] is not None and len(set(prints[:workers])) == 1:
-        message = f"All {workers} loader workers yield the same batches, so each is trained on {workers} times in a row."
+    if (
+        facts["iterable"]
+        and workers > 1
+        and len(prints) > 1
+        and prints[0] is not None
+        and len(set(prints[:workers])) == 1
+    ):
+        message = (
+            f"All {workers} loader workers yield the same batches, so each is trained on {workers} times in a row."
+        )
         return epoch, "error", message, "Split the dataset in __iter__ by torch.utils.data.get_worker_info()."
     if facts["generator"]:
         return (

@@ -1,20 +1,12 @@
 from __future__ import annotations
 
 import collections
-import math
-import statistics
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
 
 from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
-from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
+from stepscope.rules.finding import Finding
+from stepscope.rules.progress import Progress
+from stepscope.rules.rule import NoData, Rule
 from stepscope.store.tables import Event, Tables
 
 _LEAST_BATCHES = 8
@@ -63,7 +55,11 @@ class UnshuffledData(Rule):
                 order.classes += counts
 
     def findings(self) -> list[Finding]:
-        ready = [o for key, o in self._orders.items() if o.batches >= _LEAST_BATCHES and key[:2] not in self._progress.adversarial]
+        ready = [
+            o
+            for key, o in self._orders.items()
+            if o.batches >= _LEAST_BATCHES and key[:2] not in self._progress.adversarial
+        ]
         if not ready:
             raise NoData(f"it needs {_LEAST_BATCHES} sampled batches of class labels")
         return [
@@ -80,7 +76,8 @@ class UnshuffledData(Rule):
                 alike=alike,
             )
             for order in ready
-            if (alike := order.alike / order.batches) > _alike(order.classes) + 0.25 and order.neighbours / order.batches > 0.88
+            if (alike := order.alike / order.batches) > _alike(order.classes) + 0.25
+            and order.neighbours / order.batches > 0.88
         ]
 
 

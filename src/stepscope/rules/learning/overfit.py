@@ -51,6 +51,8 @@ class Overfit(Rule):
     is tiny beside the loss at the start. A classifier's accuracy can hold while its validation loss rises.
     """
 
+    explains = ("overtraining",)
+
     ratio_threshold: float = parameter(0.1, "how far above its best the validation loss must be, as a share")
     patience: int = parameter(3, "in this many evaluations in a row", least=1, most=1000)
     start_step: int = parameter(0, "evaluations before this training step are left out")

@@ -2,20 +2,14 @@ from __future__ import annotations
 
 import collections
 import math
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
+from stepscope.rules.finding import Finding
+from stepscope.rules.progress import Progress
 from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
-from stepscope.store.tables import Event, Tables
+from stepscope.store.tables import Tables
 
 
 @dataclass
@@ -52,10 +46,16 @@ class Overtraining(Rule):
         self._progress.observe(new)
         for key, batches in new.evaluation_losses.items():
             state, starts = self._validations[key], np.flatnonzero(np.diff(batches.train_step, prepend=-1))
-            for step, losses in zip(batches.train_step[starts].tolist(), np.split(batches.loss, starts[1:]), strict=True):
+            for step, losses in zip(
+                batches.train_step[starts].tolist(), np.split(batches.loss, starts[1:]), strict=True
+            ):
                 if step != state.step:
                     self._close_pass(state)
-                state.step, state.total, state.batches = step, state.total + float(losses.sum()), state.batches + len(losses)
+                state.step, state.total, state.batches = (
+                    step,
+                    state.total + float(losses.sum()),
+                    state.batches + len(losses),
+                )
 
     def _close_pass(self, state: _Validation) -> None:
         if state.batches:
@@ -70,7 +70,11 @@ class Overtraining(Rule):
         found = []
         for key, state in self._validations.items():
             curve, idle = self._progress.of(key[:3]), state.step - state.best_step
-            if curve is None or state.passes_since < self.patience_validation or idle < max(self.patience_train, curve.count / 2):
+            if (
+                curve is None
+                or state.passes_since < self.patience_validation
+                or idle < max(self.patience_train, curve.count / 2)
+            ):
                 continue
             if curve.losses.over(0.5, 0.75).mean - curve.lately <= self.delta * abs(curve.start):
                 found.append(

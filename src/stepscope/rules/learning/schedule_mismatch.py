@@ -1,20 +1,10 @@
 from __future__ import annotations
 
-import collections
-import math
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
 
 from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
-from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
+from stepscope.rules.finding import Finding
+from stepscope.rules.rule import NoData, Rule
 from stepscope.store.tables import Event, Tables
 
 _LEAST_STEPS = 30
@@ -72,7 +62,11 @@ class ScheduleMismatch(Rule):
                 step = event.step - event.data["steps"]
                 evidence = {key: event.data[key] for key in ("position", "horizon", "steps", "lr")}
                 evidence |= {"worker": event.worker, "attempt": event.attempt}
-                found.append(self.finding("warning", step, event.subject, message=told[0], fix=told[1], where=event.where, **evidence))
+                found.append(
+                    self.finding(
+                        "warning", step, event.subject, message=told[0], fix=told[1], where=event.where, **evidence
+                    )
+                )
         return found
 
 
@@ -101,7 +95,9 @@ def _too_slow(state: _Schedule) -> tuple[str, str] | None:
     if not 0 < position <= steps / 4 or state.first_position > 1:
         return None
     # A horizon that equals the run's updates was counted in them. Nobody plans thousands of epochs.
-    in_updates = (facts["final"] and 0.75 * horizon <= steps <= 1.3 * horizon) or (horizon >= 2000 and steps >= 100 * position >= 200)
+    in_updates = (facts["final"] and 0.75 * horizon <= steps <= 1.3 * horizon) or (
+        horizon >= 2000 and steps >= 100 * position >= 200
+    )
     never_warm = facts["final"] and state.is_rising and position > 1 and facts["lr"] < 0.5 * (facts["base_lr"] or 0)
     if not (in_updates or never_warm):
         return None
@@ -118,7 +114,7 @@ def _never(state: _Schedule) -> tuple[str, str] | None:
         return None
     # It may be meant for the end of an epoch, and without a loader only the end of the run shows that there was one.
     overdue = facts["epochs"] >= 3 or (facts["final"] and facts["steps"] >= 100 and facts["epochs"] != 1)
-    if not (overdue or (facts["horizon"] or 0) >= 1000 and facts["steps"] >= 500 or facts["lr"] == 0):
+    if not (overdue or ((facts["horizon"] or 0) >= 1000 and facts["steps"] >= 500) or facts["lr"] == 0):
         return None
     message = f"The scheduler has not been stepped in {facts['steps']:,} updates, so the learning rate is still {facts['lr']:.2g}."
     return message, "Call scheduler.step() after each update, or after each epoch if its arguments count epochs."

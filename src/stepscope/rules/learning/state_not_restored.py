@@ -1,20 +1,14 @@
 from __future__ import annotations
 
 import collections
-import math
-import statistics
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
-from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
+from stepscope.rules.finding import Finding
+from stepscope.rules.rule import NoData, Rule
 from stepscope.store.tables import Event, Tables
 
 _WINDOW = 20
@@ -51,7 +45,9 @@ class StateNotRestored(Rule):
     def __post_init__(self) -> None:
         self._bad_loads: dict[tuple[str, int, str | None], Event] = {}
         self._loads: dict[tuple[str, int], Event] = {}
-        self._restarts: dict[str, collections.deque[_Restart]] = collections.defaultdict(lambda: collections.deque(maxlen=8))
+        self._restarts: dict[str, collections.deque[_Restart]] = collections.defaultdict(
+            lambda: collections.deque(maxlen=8)
+        )
         self._recent: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
 
     def observe(self, new: Tables) -> None:
@@ -66,14 +62,21 @@ class StateNotRestored(Rule):
             else:
                 self._loads[key] = event
                 # A script may try one spelling of the keys after another.
-                self._bad_loads = {k: e for k, e in self._bad_loads.items() if (*k[:2], e.step, e.subject) != (*key, event.step, event.subject)}
+                self._bad_loads = {
+                    k: e
+                    for k, e in self._bad_loads.items()
+                    if (*k[:2], e.step, e.subject) != (*key, event.step, event.subject)
+                }
         for (worker, attempt), steps in sorted(new.training.items()):
             pairs = np.stack([steps.loss, steps.lr], axis=1)
             for restart in self._restarts[worker]:
                 start = restart.optimizer.step
                 if restart.optimizer.attempt == attempt and len(restart.after) < _WINDOW and steps.step[-1] >= start:
                     if not restart.after:
-                        restart.before = [*self._recent[worker], *map(tuple, pairs[steps.step < start][-_WINDOW:].tolist())][-_WINDOW:]
+                        restart.before = [
+                            *self._recent[worker],
+                            *map(tuple, pairs[steps.step < start][-_WINDOW:].tolist()),
+                        ][-_WINDOW:]
                     restart.after += map(tuple, pairs[steps.step >= start][: _WINDOW - len(restart.after)].tolist())
             self._recent[worker] = [*self._recent[worker], *map(tuple, pairs[-_WINDOW:].tolist())][-_WINDOW:]
 
@@ -113,7 +116,10 @@ class StateNotRestored(Rule):
         level, ceiling = float(losses.mean()), float(losses.max())
         if not new_losses[0] <= 1.5 * ceiling or level <= 0:
             return None  # It goes on with other data, or from other weights.
-        stateful = any(group.get(name) for group in optimizer.data["groups"] for name in _HAS_STATE) or "Adam" in optimizer.subject
+        stateful = (
+            any(group.get(name) for group in optimizer.data["groups"] for name in _HAS_STATE)
+            or "Adam" in optimizer.subject
+        )
         fresh = stateful and not optimizer.data["restored"]
         peak = float(np.sort(new_losses)[-3])
         if new_rates[0] > 2 * rates[-1] > 0 and new_rates[0] == earlier.data["groups"][0].get("lr"):

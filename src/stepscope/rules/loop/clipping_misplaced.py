@@ -1,20 +1,11 @@
 from __future__ import annotations
 
 import collections
-import math
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
 
 from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
-from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
+from stepscope.rules.finding import Finding
+from stepscope.rules.rule import NoData, Rule
 from stepscope.store.tables import Event, Tables
 
 _TIMES = 3
@@ -31,7 +22,10 @@ _TELLING = {
     ),
     "after the step": ("The gradients are clipped after the optimizer has used them, which does nothing.", _BETWEEN),
     "before backward": ("The clipping comes before backward(), when this step has no gradients yet.", _BETWEEN),
-    "no gradients": ("None of the clipped parameters has a gradient at this point, so the clipping does nothing.", _BETWEEN),
+    "no gradients": (
+        "None of the clipped parameters has a gradient at this point, so the clipping does nothing.",
+        _BETWEEN,
+    ),
 }
 
 

@@ -1,20 +1,10 @@
 from __future__ import annotations
 
-import collections
-import math
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
 
 from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
-from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
+from stepscope.rules.finding import Finding, Severity
+from stepscope.rules.rule import NoData, Rule
 from stepscope.store.tables import Event, Tables
 
 _LEAST_STEPS = 3
@@ -35,7 +25,14 @@ class GradientsDiscarded(Rule):
     then are safe. Backward passes that only measure something, in train mode and in most steps, trip it.
     """
 
-    explains = (*SYMPTOMS, "weight_update_ratio", "no_gradient", "clipping_misplaced", "precision_loss", "schedule_mismatch")
+    explains = (
+        *SYMPTOMS,
+        "weight_update_ratio",
+        "no_gradient",
+        "clipping_misplaced",
+        "precision_loss",
+        "schedule_mismatch",
+    )
 
     def __post_init__(self) -> None:
         self._latest: dict[tuple[str, int, str, str | None], Event] = {}
@@ -47,7 +44,12 @@ class GradientsDiscarded(Rule):
         self._trained.update(new.training)
         for event in new.events("discarded_gradients", "unused_gradients", "idle_optimizer"):
             key = (event.worker, event.attempt, event.kind, event.where)
-            if event.kind != "discarded_gradients" or _is_habit(event) or key not in self._latest or not _is_habit(self._latest[key]):
+            if (
+                event.kind != "discarded_gradients"
+                or _is_habit(event)
+                or key not in self._latest
+                or not _is_habit(self._latest[key])
+            ):
                 self._latest[key] = event
 
     def findings(self) -> list[Finding]:
@@ -58,13 +60,17 @@ class GradientsDiscarded(Rule):
             if told := self._judge(event):
                 severity, step, message, fix = told
                 evidence = {"worker": event.worker, "attempt": event.attempt, "passes": event.data.get("passes")}
-                found.append(self.finding(severity, step, event.subject, message=message, fix=fix, where=event.where, **evidence))
+                found.append(
+                    self.finding(severity, step, event.subject, message=message, fix=fix, where=event.where, **evidence)
+                )
         return found
 
     def _judge(self, event: Event) -> tuple[Severity, int, str, str] | None:
         facts, order = event.data, "Keep the order: zero_grad(), backward(), step()."
         if event.kind == "idle_optimizer":
-            if (event.worker, event.attempt, facts["serial"]) in self._stepped or event.step - facts["since"] < _IDLE_STEPS:
+            if (event.worker, event.attempt, facts["serial"]) in self._stepped or event.step - facts[
+                "since"
+            ] < _IDLE_STEPS:
                 return None
             message = f"This optimizer's parameters get gradients, but it has not stepped once in {event.step:,} steps."
             return "warning", facts["since"], message, "Call its step() and zero_grad() too."

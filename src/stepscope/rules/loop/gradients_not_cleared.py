@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from stepscope.rules.causes import SYMPTOMS
 from stepscope.rules.finding import Finding
 from stepscope.rules.rule import NoData, Rule
 from stepscope.store.tables import Event, Tables
@@ -20,7 +21,7 @@ class GradientsNotCleared(Rule):
     over micro-batches is safe, as is a GAN. Keeping old gradients on purpose, as a home-made momentum, trips it.
     """
 
-    explains = ("dead_relu", "loss_not_decreasing", "non_finite", "overfit", "vanishing_gradient")
+    explains = (*SYMPTOMS, "exploding_tensor", "non_finite", "weight_update_ratio")
 
     def __post_init__(self) -> None:
         self._checked = False

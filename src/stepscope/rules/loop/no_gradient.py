@@ -1,20 +1,12 @@
 from __future__ import annotations
 
-import collections
-import math
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
 
 from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
-from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
+from stepscope.rules.finding import Finding, Severity
+from stepscope.rules.progress import ModelKey, Progress
+from stepscope.rules.rule import NoData, Rule
+from stepscope.rules.streak import Streaks
 from stepscope.store.tables import Event, Tables
 
 
@@ -57,7 +49,10 @@ class NoGradient(Rule):
         for key, streak in self._zero.lasting(3):
             curve = self._progress.of(key)
             # A margin loss that is met has no gradient, and rightly so.
-            if curve is not None and abs(curve.losses.between(streak.since - curve.first_step, curve.count).mean) > 1e-6:
+            if (
+                curve is not None
+                and abs(curve.losses.between(streak.since - curve.first_step, curve.count).mean) > 1e-6
+            ):
                 found.append(
                     self.finding(
                         "error",
@@ -81,10 +76,15 @@ class NoGradient(Rule):
         message = f"No gradient reaches {listed}, although they run and the optimizer holds them. They never change."
         fix = "Remove the detach(), .data or torch.tensor(...) after them. To freeze them, call requires_grad_(False)."
         if not facts["reached"]:
-            subject, message = event.subject, "The backward pass reaches none of the model's parameters, so nothing is learnt."
+            subject, message = (
+                event.subject,
+                "The backward pass reaches none of the model's parameters, so nothing is learnt.",
+            )
             fix = "Compute the loss from the model's output with tensor operations: no item(), detach() or NumPy."
         if facts["checkpointed"]:
-            fix = "Pass use_reentrant=False to checkpoint(). The reentrant form needs an input that requires a gradient."
+            fix = (
+                "Pass use_reentrant=False to checkpoint(). The reentrant form needs an input that requires a gradient."
+            )
         elif severity == "info":
             fix = "If the loss is not meant to use their output, call requires_grad_(False) on them."
         return self.finding(

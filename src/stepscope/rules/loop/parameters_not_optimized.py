@@ -26,7 +26,7 @@ class ParametersNotOptimized(Rule):
     weights, are not reported.
     """
 
-    explains = ("loss_not_decreasing",)
+    explains = ("loss_not_decreasing", "overtraining", "weight_update_ratio")
 
     def __post_init__(self) -> None:
         self._latest: dict[tuple[str, int, str], Event] = {}
@@ -78,6 +78,12 @@ def _interpret(facts: dict[str, Any]) -> tuple[Severity, str, str]:
             "error",
             f"{facts['optimizer']} holds {facts['held_but_unused']} tensors that the model no longer has.",
             "Build the optimizer last, after any layer is replaced and the model is wrapped.",
+        )
+    if facts.get("unfrozen"):
+        return (
+            "error",
+            "They were unfrozen after the optimizer had been built without them.",
+            "Add them with optimizer.add_param_group(), or give the optimizer all parameters from the start.",
         )
     if whole:
         deliberate = any(facts[sign] for sign in ("in_eval_mode", "loaded", "trained_before", "copy_of_another"))

@@ -1,22 +1,13 @@
 from __future__ import annotations
 
-import collections
 import math
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
 
 from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
+from stepscope.rules.finding import Finding
 from stepscope.rules.replicas import Pair, Replicas
-from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
-from stepscope.store.tables import Event, Tables
+from stepscope.rules.rule import NoData, Rule
+from stepscope.store.tables import Tables
 
 _Weights = dict[str, tuple[float, float, float]]
 
@@ -55,7 +46,9 @@ class RanksDiverged(Rule):
 
     def _judge(self, pair: Pair[_Weights]) -> Finding | None:
         own = set(pair.wrapping.data["own"]) if pair.wrapping else set()
-        differences = [(step, [n for n in a if n in b and n not in own and _differ(a[n], b[n])]) for step, a, b in pair.steps]
+        differences = [
+            (step, [n for n in a if n in b and n not in own and _differ(a[n], b[n])]) for step, a, b in pair.steps
+        ]
         equal_until = max((place for place, (_, names) in enumerate(differences) if not names), default=-1)
         if len(differences) - equal_until <= 2 or (pair.wrapping is None and equal_until < 0):
             return None

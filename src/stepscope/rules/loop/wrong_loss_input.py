@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from stepscope.rules.causes import SYMPTOMS
 from stepscope.rules.finding import Finding
 from stepscope.rules.rule import NoData, Rule
 from stepscope.store.tables import Event, Tables
@@ -26,7 +27,7 @@ class WrongLossInput(Rule):
     `log_softmax` before `cross_entropy` changes nothing, and is not reported.
     """
 
-    explains = ("dead_relu", "loss_not_decreasing", "non_finite", "overfit", "vanishing_gradient")
+    explains = (*SYMPTOMS, "exploding_tensor", "non_finite", "poor_weight_initialization", "weight_update_ratio")
 
     def __post_init__(self) -> None:
         self._seen = False

@@ -1,20 +1,12 @@
 from __future__ import annotations
 
 import collections
-import math
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-
-from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
-from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
+from stepscope.rules.finding import Finding, Severity
+from stepscope.rules.progress import ModelKey
+from stepscope.rules.rule import NoData, Rule
 from stepscope.store.tables import Event, Tables
 
 
@@ -62,10 +54,17 @@ class WrongMode(Rule):
         facts = event.data
         severity: Severity = "error"
         if facts["before"] and facts["after_evaluation"]:
-            cause, fix = "It was put there for a validation, and not switched back.", "Call model.train() after each validation."
+            cause, fix = (
+                "It was put there for a validation, and not switched back.",
+                "Call model.train() after each validation.",
+            )
         else:
             severity = "error" if facts["untouched_statistics"] else "warning" if facts["before"] else "info"
-            cause = "Its BatchNorm has no statistics yet, so it does not normalise." if facts["untouched_statistics"] else ""
+            cause = (
+                "Its BatchNorm has no statistics yet, so it does not normalise."
+                if facts["untouched_statistics"]
+                else ""
+            )
             fix = "Call model.train() before training. To freeze single layers, call eval() on those alone."
         message = f"From here the model is trained in eval mode, which switches off its {_layers(facts)}. {cause}"
         return self._finding(severity, event, message.rstrip(), fix)
@@ -74,7 +73,11 @@ class WrongMode(Rule):
         event = events[0]
         # A loss that is taken at every step is more likely part of the method.
         each_step = len(events) > 2 and events[-1].step - event.step == len(events) - 1
-        harm = "The validation data changes BatchNorm's statistics." if event.data["batch_norms"] else "The loss is noisy, and too high."
+        harm = (
+            "The validation data changes BatchNorm's statistics."
+            if event.data["batch_norms"]
+            else "The loss is noisy, and too high."
+        )
         return self._finding(
             "info" if each_step else "error" if event.data["batch_norms"] else "warning",
             event,
@@ -84,8 +87,12 @@ class WrongMode(Rule):
 
     def _finding(self, severity: Severity, event: Event, message: str, fix: str) -> Finding:
         where, worker, attempt = event.where, event.worker, event.attempt
-        return self.finding(severity, event.step, event.subject, message=message, fix=fix, where=where, worker=worker, attempt=attempt)
+        return self.finding(
+            severity, event.step, event.subject, message=message, fix=fix, where=where, worker=worker, attempt=attempt
+        )
 
 
 def _layers(facts: dict[str, Any]) -> str:
-    return " and ".join(name for name, key in (("dropout", "dropouts"), ("BatchNorm updates", "batch_norms")) if facts[key])
+    return " and ".join(
+        name for name, key in (("dropout", "dropouts"), ("BatchNorm updates", "batch_norms")) if facts[key]
+    )

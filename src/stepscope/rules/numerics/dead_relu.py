@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import collections
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,33 +37,23 @@ class DeadRelu(Rule):
     A layer that is meant to be almost silent, as in a sparse autoencoder, may trip it.
     """
 
-    explains = ("loss_not_decreasing", "vanishing_gradient")
+    explains = ("class_imbalance", "loss_not_decreasing", "vanishing_gradient")
 
     threshold_layer: float = parameter(90.0, "percent of a layer's units that must be dead", most=100)
     threshold_inactivity: float = parameter(1.0, "a unit is dead if it fires in fewer percent of batches", most=100)
+    tensor_regex: str = parameter("", "only layers whose name contains a match")
     batches: int = parameter(8, "how many of the latest sampled batches are judged", least=2, most=1000)
 
     def __post_init__(self) -> None:
         self._models: dict[tuple[str, int, str], dict[tuple[str, int], _Layer]] = {}
 
     def observe(self, new: Tables) -> None:
-        if not new.has("stats"):
-            return
-        columns = [
-            "worker",
-            "attempt",
-            "model",
-            "name",
-            "call",
-            "position",
-            "step",
-            "elements",
-            "units",
-            "active_units",
-        ]
-        for row in zip(*(new.stats[name][new.stats["units"] > 0].tolist() for name in columns), strict=True):
-            worker, attempt, model, name, call, position, step, elements, units, active = row
-            layers = self._models.setdefault((worker, attempt, model), {})
+        for sample, stat in ((each, stat) for each in new.samples for stat in each.of("activation") if stat.units):
+            name, call, units, step = stat.name, stat.call, stat.units, sample.step
+            position, elements, active = stat.position, stat.elements, stat.active_units or ""
+            if not re.search(self.tensor_regex, name):
+                continue
+            layers = self._models.setdefault(sample.key, {})
             layer = layers.get((name, call))
             if layer is None or layer.units != units:
                 layer = layers[name, call] = _Layer(self.batches, position, units)

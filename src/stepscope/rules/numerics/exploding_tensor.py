@@ -1,21 +1,14 @@
 from __future__ import annotations
 
-import collections
-import math
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
+from stepscope.rules.finding import Finding
+from stepscope.rules.progress import ModelKey
 from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
-from stepscope.store.tables import Event, Tables
+from stepscope.store.tables import Tables
 
 _SETTLING = 20  # Steps within which a spike must be over.
 
@@ -52,7 +45,7 @@ class ExplodingTensor(Rule):
     safe, as is a spike that is over within 20 steps. Masks are left out. `non_finite` covers NaN and inf.
     """
 
-    explains = (*SYMPTOMS, "non_finite", "loss_scale_collapse", "weight_update_ratio")
+    explains = (*SYMPTOMS, "non_finite", "weight_update_ratio")
 
     growth: float = parameter(1000.0, "how many times its start a loss or an activation must reach", least=2)
     attention_score: float = parameter(500.0, "and the score that attention must reach, from under a tenth of it")

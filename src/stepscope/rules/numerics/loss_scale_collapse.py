@@ -1,20 +1,12 @@
 from __future__ import annotations
 
-import collections
-import math
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
+from stepscope.rules.finding import Finding, spoken
 from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
 from stepscope.store.tables import Event, Tables
 
 
@@ -42,7 +34,14 @@ class LossScaleCollapse(Rule):
     Neither counts.
     """
 
-    explains = (*SYMPTOMS, "non_finite", "input_scale", "poor_weight_initialization", "weight_update_ratio", "precision_loss")
+    explains = (
+        *SYMPTOMS,
+        "non_finite",
+        "input_scale",
+        "poor_weight_initialization",
+        "weight_update_ratio",
+        "precision_loss",
+    )
 
     skips: int = parameter(30, "skipped steps, with never ten good ones between them", least=1)
     min_scale: float = parameter(0.1, "or a scale below this")
@@ -58,7 +57,9 @@ class LossScaleCollapse(Rule):
             scaled = ~np.isnan(steps.loss_scale)
             if scaled.any():
                 state = self._scalers.setdefault(key, _Scaler())
-                for step, scale, skipped in zip(*(c[scaled].tolist() for c in (steps.step, steps.loss_scale, steps.skipped)), strict=True):
+                for step, scale, skipped in zip(
+                    *(c[scaled].tolist() for c in (steps.step, steps.loss_scale, steps.skipped)), strict=True
+                ):
                     if skipped and not state.skips:
                         state.since, state.first_scale = step, scale
                     state.applied = 0 if skipped else state.applied + 1

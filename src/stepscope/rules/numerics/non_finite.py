@@ -1,16 +1,40 @@
 from __future__ import annotations
 
+import collections
 from dataclasses import dataclass
 from typing import Any
 
+from stepscope.rules.causes import SYMPTOMS
 from stepscope.rules.finding import Finding, spoken
 from stepscope.rules.rule import NoData, Rule
 from stepscope.store.tables import Event, Tables
 
+_LEAD_UP = 8
+_MASKED = "Check that every row has a position that is not masked, and that padding does not fill a whole sample."
+_BY_OPERATOR = {
+    "log": "Use log_softmax or a with-logits loss, or clamp the argument away from 0.",
+    "sqrt": "Add an epsilon under the root. Before a `where`, make the argument safe: its other branch is still derived.",
+    "pow": "Keep the base away from 0, and from negative values, where the exponent is a fraction.",
+    "div": "Add an epsilon to the divisor, or clamp it away from 0.",
+    "exp": "Clamp the argument, or subtract its maximum first.",
+    "acos": "Clamp the argument to just inside -1 and 1.",
+    "std": "Use (x.var() + eps).sqrt(), since a constant input has no slope here.",
+    "nll_loss": "Every label of the batch may be the ignored one. Filter such samples, and check the truncation.",
+    "cross_entropy": "Every label of the batch may be the ignored one. Filter such samples, and check the truncation.",
+}
 _TELLING = {
     "input": (
         "The model was given NaN or inf in {layer}, and the loss became non-finite.",
         "Clean or drop that sample. Look for missing values, and for a division by a standard deviation of zero.",
+    ),
+    "target": (
+        "The targets hold NaN or inf, and so the loss does. The model's output was finite.",
+        "Drop or mask those samples. A mask must select the valid ones, since 0 times NaN is still NaN.",
+    ),
+    "buffer": (
+        "The running statistics in {layer} are NaN or inf, so the model's output in eval mode is too. A loss scaler "
+        "protects only the weights.",
+        "Restore the buffers from a checkpoint. Remove the overflow, or use bfloat16.",
     ),
     "weights": (
         "The weights of {layer} were non-finite before the first update.",
@@ -53,17 +77,21 @@ class NonFinite(Rule):
     **Harm.** One update with a non-finite gradient spoils every weight that it reaches, for good.
 
     **Fix.** It depends on where the value was born, so the finding names the phase (input, forward, loss,
-    backward, optimizer or evaluation) and the first layer that was hit.
+    backward, optimizer, a buffer or evaluation), the layer, the operator and your line. `run.scene()` has the batch
+    and the weights that made it.
 
     **What can fool it.** Masks of -inf, and the overflows by which a loss scaler finds its level, are not
-    reported. A non-finite loss whose step the scaler skipped is only a warning, since the weights survive.
+    reported. A non-finite loss whose step the scaler skipped is only a warning, since the weights survive. The
+    operator comes from running the step again, which not every model allows.
     """
 
-    explains = ("dead_relu", "loss_not_decreasing", "overfit", "vanishing_gradient")
+    explains = (*SYMPTOMS, "weight_update_ratio", "precision_loss")
 
     def __post_init__(self) -> None:
         self._has_losses = False
         self._origins: dict[tuple[str, int], Event] = {}
+        self._buffers: dict[tuple[str, int], Event] = {}
+        self._peaks: dict[tuple[str, int], list[tuple[int, float]]] = collections.defaultdict(list)
         self._first: dict[tuple[str, int, str], dict[Any, Any]] = {}
         self._counts: dict[tuple[str, int, str], int] = {}
         self._applied: set[tuple[str, int, str]] = set()
@@ -71,6 +99,16 @@ class NonFinite(Rule):
     def observe(self, new: Tables) -> None:
         for event in new.events("non_finite"):
             self._origins.setdefault((event.worker, event.attempt), event)
+        for event in new.events("spoiled_buffer"):
+            self._buffers.setdefault((event.worker, event.attempt), event)
+        for sample in new.samples:
+            peak = max((stat.peak for stat in sample.of("activation") if stat.peak < 1e30), default=None)
+            if peak is not None:
+                self._peaks[sample.key[:2]].append((sample.step, peak))
+                origin = self._origins.get(sample.key[:2])
+                if origin is not None and sample.step >= origin.step:
+                    self._peaks[sample.key[:2]].pop()
+                del self._peaks[sample.key[:2]][:-_LEAD_UP]
         if not new.has("steps"):
             return
         steps = new.steps
@@ -88,7 +126,7 @@ class NonFinite(Rule):
     def findings(self) -> list[Finding]:
         if not self._has_losses and not self._origins:
             raise NoData("no loss was seen")
-        workers = {key[:2] for key in self._first} | set(self._origins)
+        workers = {key[:2] for key in self._first} | set(self._origins) | set(self._buffers)
         found = [self._judge(worker, attempt) for worker, attempt in sorted(workers)]
         # A NaN spreads to every rank within a step. The one where it was born knows the most.
         born = [f for f in found if f.evidence["phase"] not in ("backward", "optimizer", "evaluation")]
@@ -98,40 +136,64 @@ class NonFinite(Rule):
     def _judge(self, worker: str, attempt: int) -> Finding:
         key = (worker, attempt, "train")
         origin, row = self._origins.get((worker, attempt)), self._first.get(key)
+        buffer, survived = self._buffers.get((worker, attempt)), key in self._first and key not in self._applied
         if origin is None and row is None:
             key = (worker, attempt, "eval")
-            row = self._first[key]
-        if origin is not None and (row is None or origin.step <= row["step"]):
+            row = self._first.get(key)
+        if buffer is not None and (survived or key[2] == "eval"):
+            step, where = (origin.step, origin.where) if origin else (buffer.step, None)
+            facts, survived = {"phase": "buffer", "layer": buffer.subject}, False
+        elif origin is not None and (row is None or origin.step <= row["step"]):
             step, where, facts = origin.step, origin.where, origin.data
+            survived = survived or (row is None and facts.get("scaled", False))
         else:
             assert row is not None
             phase = "backward" if abs(row["loss"]) < float("inf") else "forward or loss"
             step, where = row["train_step"], row["source"]
             facts = {"phase": "evaluation" if row["mode"] == "eval" else phase}
-        phase, layer = facts["phase"], facts.get("layer")
-        place = "a layer that could not be seen" if layer is None else spoken(layer)
-        if facts.get("inherited"):
-            place = f"the code just before {place}"
-        elif facts.get("type"):
-            place = f"{place} ({facts['type']})"
-        message, fix = _TELLING[phase]
-        message, count = message.format(layer=place), self._counts.get(key, 0)
+        (message, fix), count = _tell(facts), self._counts.get(key, 0)
+        peaks = [(at, peak) for at, peak in self._peaks[worker, attempt] if at < step]
+        if peaks and peaks[-1][1] > 10 * peaks[0][1]:
+            message += f" The largest activation had grown from {peaks[0][1]:.2g} to {peaks[-1][1]:.2g} since step {peaks[0][0]:,}."
         if count > 1:
-            message += f" {count:,} {'batches' if phase == 'evaluation' else 'steps'} were hit."
-        survived = key in self._first and key not in self._applied
+            message += f" {count:,} {'batches' if key[2] == 'eval' else 'steps'} were hit."
         return self.finding(
             "warning" if survived else "error",
             step,
-            layer or "loss",
+            facts.get("layer") or "loss",
             message=message + (" The loss scaler skipped the update." if survived else ""),
-            fix=fix,
+            fix=fix + (" stepscope.open().scene() has the batch and the weights." if facts.get("scene") else ""),
             where=where if isinstance(where, str) else None,
             worker=worker,
             attempt=attempt,
-            phase=phase,
-            layer=layer,
+            **{name: facts.get(name) for name in ("phase", "layer", "operator", "operands")},
+            largest_activations=[list(pair) for pair in peaks],
             steps_hit=count,
         )
 
     def is_root_cause(self, finding: Finding) -> bool:
-        return finding.evidence["phase"] in ("input", "weights")
+        return finding.evidence["phase"] in ("input", "target", "weights", "buffer")
+
+
+def _tell(facts: dict[str, Any]) -> tuple[str, str]:
+    phase, layer, operator = facts["phase"], facts.get("layer"), facts.get("operator")
+    place = "a layer that could not be seen" if layer is None else spoken(layer)
+    place += f" ({facts['type']})" if facts.get("type") else ""
+    message, fix = _TELLING[phase]
+    if phase == "optimizer" and facts.get("dtype") == "float16":
+        fix = "Keep the weights in float32 and use autocast: in float16, Adam's eps rounds to 0. Or set eps=1e-4."
+    if not operator:
+        return message.format(layer=place), fix
+    place = f"in {place}" if layer else "in the loss"
+    if phase == "backward":
+        return f"The loss was finite, but the gradient of `{operator}` {place} is NaN or inf.", _BY_OPERATOR.get(
+            operator, fix
+        )
+    ranges = " and ".join(f"{low:.3g} to {high:.3g}" for low, high in (facts.get("operands") or ())[:2])
+    given = "a row that is all -inf" if facts.get("after_mask") else ranges and f"finite values ({ranges})"
+    message = f"`{operator}` {place} made NaN or inf{f' of {given}' if given else ''}."
+    if facts.get("after_mask"):
+        return message, _MASKED
+    if facts.get("dtype") == "float16" and operator not in _BY_OPERATOR:
+        return f"{message} float16 ends at 65,504.", "Normalise its input, run it in float32, or use bfloat16."
+    return message, _BY_OPERATOR.get(operator, fix)

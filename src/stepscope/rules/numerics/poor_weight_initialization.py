@@ -1,21 +1,15 @@
 from __future__ import annotations
 
-import collections
 import math
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
 
 from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
+from stepscope.rules.finding import Finding, Severity
 from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
 from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
-from stepscope.store.tables import Event, Tables
+from stepscope.rules.streak import Streaks
+from stepscope.store.samples import Sample
+from stepscope.store.tables import Tables
 
 _LEAST_STEPS = 20
 
@@ -69,13 +63,19 @@ class PoorWeightInitialization(Rule):
             return None
         severity, subject, message = told
         fix = "Use the layers' default initialisation, or nn.init.kaiming_normal_. Only a branch's last layer may start at 0."
-        return self.finding(severity, start.step, subject, message=message, fix=fix, worker=key[0], attempt=key[1], model=key[2])
+        return self.finding(
+            severity, start.step, subject, message=message, fix=fix, worker=key[0], attempt=key[1], model=key[2]
+        )
 
     def _symmetric(self, key: ModelKey, start: Sample) -> tuple[Severity, str, str] | None:
         weights = list(start.matrices("weight").values())
         if len(weights) > 1 and all(w.min == w.max and w.shards == 1 for w in weights) and weights[0].shape[0] > 1:
             message = f"All {len(weights)} weight matrices start with one value throughout ({weights[0].max:g} here)"
-            return "error", weights[0].name, f"{message}, so the units of a layer are copies of each other, and stay so."
+            return (
+                "error",
+                weights[0].name,
+                f"{message}, so the units of a layer are copies of each other, and stay so.",
+            )
         for other, streak in self._stuck.lasting(3, self.steps):
             if other == key and streak.since == start.step:
                 names = " and ".join(streak.latest[:2])
@@ -90,7 +90,11 @@ class PoorWeightInitialization(Rule):
         if not curve.counts_classes and not (labels and outputs[0].rms > 10 * labels[0].rms):
             return None
         layers = [stat for stat in start.of("activation") if stat.layer_type != "attention"]
-        course = f" Outputs go from {layers[0].rms:.2g} in the first layer to {layers[-1].rms:.2g} in the last." if layers[1:] else ""
+        course = (
+            f" Outputs go from {layers[0].rms:.2g} in the first layer to {layers[-1].rms:.2g} in the last."
+            if layers[1:]
+            else ""
+        )
         largest = max(start.matrices("weight").values(), key=lambda w: w.norm / math.sqrt(w.shape[0]), default=None)
         message = f"The first loss is {curve.first[0]:.3g}, where guessing gives {curve.chance:.3g}: the initial weights are too large."
         return "warning", start.model if largest is None else largest.name, message + course
@@ -99,9 +103,15 @@ class PoorWeightInitialization(Rule):
         layers = [stat for stat in start.of("activation") if stat.std > 0 and stat.layer_type != "attention"]
         inputs = [stat for stat in start.of("input") if "float" in stat.dtype][:1]
         first = max((stat.std for stat in (*inputs, *layers[:1])), default=0.0)
-        if len(layers) < 3 or layers[-1].std > self.distribution_range * first or layers[-2].std > 30 * self.distribution_range * first:
+        if (
+            len(layers) < 3
+            or layers[-1].std > self.distribution_range * first
+            or layers[-2].std > 30 * self.distribution_range * first
+        ):
             return None
         if curve.count < _LEAST_STEPS or curve.has_learnt(NEAR):
             return None
-        message = f"The initial weights are too small: the signal shrinks from {first:.2g} to {layers[-1].std:.1e} on its way"
+        message = (
+            f"The initial weights are too small: the signal shrinks from {first:.2g} to {layers[-1].std:.1e} on its way"
+        )
         return "warning", layers[-1].name, f"{message} through the layers, and the loss is still {curve.lately:.3g}."

@@ -1,21 +1,14 @@
 from __future__ import annotations
 
-import collections
-import math
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
+from dataclasses import dataclass
 
 from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
+from stepscope.rules.finding import Finding
+from stepscope.rules.progress import ModelKey, Progress
 from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
-from stepscope.store.tables import Event, Tables
+from stepscope.rules.streak import Streaks
+from stepscope.store.samples import Stat
+from stepscope.store.tables import Tables
 
 _SPACING = {"bfloat16": 2.0**-7, "float16": 2.0**-10}
 

@@ -1,22 +1,14 @@
 from __future__ import annotations
 
-import collections
 import math
 import re
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
-import numpy as np
-
-from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
+from stepscope.rules.finding import Finding
+from stepscope.rules.progress import ModelKey, Progress
 from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
-from stepscope.store.tables import Event, Tables
+from stepscope.rules.streak import Streaks
+from stepscope.store.tables import Tables
 
 _SAMPLES = 8
 
@@ -34,7 +26,7 @@ class SaturatedActivation(Rule):
     that is no more than with `threshold_layer` percent of them at the bounds.
     """
 
-    explains = ("loss_not_decreasing", "vanishing_gradient", "weight_update_ratio", "class_imbalance")
+    explains = ("loss_not_decreasing", "vanishing_gradient", "class_imbalance")
 
     tensor_regex: str = parameter("", "only layers whose name contains a match")
     threshold_tanh_max: float = parameter(3.0, "the input above which tanh is flat")

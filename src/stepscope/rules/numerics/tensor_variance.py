@@ -1,21 +1,12 @@
 from __future__ import annotations
 
-import collections
 import math
-import statistics
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
-import numpy as np
-
-from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
-from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
-from stepscope.store.tables import Event, Tables
+from stepscope.rules.finding import Finding
+from stepscope.rules.rule import NoData, parameter
+from stepscope.rules.selected import OnSelectedTensors
+from stepscope.store.tables import Tables
 
 
 @dataclass

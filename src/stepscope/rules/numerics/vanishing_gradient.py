@@ -50,29 +50,12 @@ class VanishingGradient(Rule):
         self._judged = False
 
     def observe(self, new: Tables) -> None:
-        if not new.has("stats"):
-            return
-        stats = new.stats[new.stats["kind"].isin(["gradient", "weight", "update"])]
-        columns = [
-            "worker",
-            "attempt",
-            "model",
-            "step",
-            "kind",
-            "position",
-            "name",
-            "norm",
-            "elements",
-            "shape",
-        ]
-        samples: dict[tuple[str, int, str, int], dict[str, dict[tuple[int, str], float]]] = {}
-        for row in zip(*(stats[name].tolist() for name in columns), strict=True):
-            worker, attempt, model, step, kind, position, name, norm, elements, shape = row
-            if len(shape) > 1 and elements:
-                sizes = samples.setdefault((worker, attempt, model, step), {}).setdefault(kind, {})
-                sizes[position, name] = norm / elements**0.5
-        for (worker, attempt, model, step), kinds in samples.items():
-            self._observe_step((worker, attempt, model), step, kinds)
+        for sample in new.samples:
+            kinds = {
+                kind: {(stat.position, name): stat.rms for name, stat in sample.matrices(kind).items()}
+                for kind in ("gradient", "weight", "update")
+            }
+            self._observe_step(sample.key, sample.step, kinds)
 
     def _observe_step(
         self, key: tuple[str, int, str], step: int, kinds: dict[str, dict[tuple[int, str], float]]

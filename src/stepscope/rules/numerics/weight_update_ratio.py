@@ -4,17 +4,11 @@ import collections
 import math
 import statistics
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-
-import numpy as np
 
 from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding, Severity, spoken
-from stepscope.rules.progress import NEAR, Curve, ModelKey, Progress
+from stepscope.rules.finding import Finding, Severity
+from stepscope.rules.progress import Curve, ModelKey, Progress
 from stepscope.rules.rule import NoData, Rule, parameter
-from stepscope.rules.selected import OnSelectedTensors, TensorKey
-from stepscope.rules.streak import Streak, Streaks
-from stepscope.store.samples import Sample, Stat
 from stepscope.store.tables import Event, Tables
 
 _LEAST_STEPS = 50
@@ -67,7 +61,9 @@ class WeightUpdateRatio(Rule):
             ratios = [
                 update.norm / weights[name].norm
                 for name, update in updates.items()
-                if name in weights and (sample.key, name) not in self._from_zero and weights[name].norm + update.norm < math.inf
+                if name in weights
+                and (sample.key, name) not in self._from_zero
+                and weights[name].norm + update.norm < math.inf
             ]
             if ratios:
                 state = self._ratios.setdefault(sample.key, _Ratios(sample.step))
@@ -77,7 +73,9 @@ class WeightUpdateRatio(Rule):
                 state.gradient = max((g.rms for g in sample.matrices("gradient").values()), default=math.nan)
 
     def findings(self) -> list[Finding]:
-        curves = {key: curve for key in self._ratios if (curve := self._progress.of(key)) and curve.count >= self.num_steps}
+        curves = {
+            key: curve for key in self._ratios if (curve := self._progress.of(key)) and curve.count >= self.num_steps
+        }
         judged = {key: curve for key, curve in curves.items() if key[:2] not in self._progress.adversarial}
         if not judged:
             raise NoData(f"it needs {self.num_steps} steps of updates, with one objective")
@@ -88,7 +86,11 @@ class WeightUpdateRatio(Rule):
         rate, eps = curve.rates.over(0, 1).mean, (optimizer.data["groups"][0].get("eps", 0) if optimizer else 0)
         ratio, at_rate = ratios.highest[0], f" at a learning rate of {rate:.2g}" if rate else ""
         known = curve.chance is not None
-        if ratio > self.large_threshold and not curve.has_learnt(0.75) and (known or curve.peak > 3 * abs(curve.first[0]) > 0.3):
+        if (
+            ratio > self.large_threshold
+            and not curve.has_learnt(0.75)
+            and (known or curve.peak > 3 * abs(curve.first[0]) > 0.3)
+        ):
             severity: Severity = "warning"
             message = f"One update changed a typical layer by {ratio:.2g} times its own size{at_rate}. The loss peaked at {curve.peak:.3g}"
             fix = "Cut the learning rate, by a hundred to begin with, and add a warm-up. Start from fresh weights."

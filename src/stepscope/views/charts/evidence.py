@@ -24,7 +24,16 @@ def chart_for(finding: Finding, curves: Curves) -> Figure | None:
             own = layers.weight_drift(curves, facts["model"], facts["parameters"])
         case "dead_relu":
             own = _at_step(layers.silent_units(curves, facts["model"], facts["layers"]), finding, curves)
-        case "gradients_not_cleared":
+        case "schedule_mismatch":
+            own = training.learning_rate(curves)
+        case "loss_scale_collapse":
+            own = training.vital(curves, "loss_scale", "loss scale", style.ORANGE)
+        case "weights_collapsing" | "exploding_tensor" | "saturated_activation" if "layers" in facts:
+            measure = "weight" if finding.rule == "weights_collapsing" else "activation"
+            own = layers.over_time(curves, measure, facts["model"], facts["layers"])
+        case "precision_loss" | "no_gradient" if "parameters" in facts:
+            own = layers.weight_drift(curves, facts["model"], facts["parameters"])
+        case "gradients_not_cleared" | "clipping_misplaced":
             own = _at_step(training.gradient_norm(curves), finding, curves)
     chart = own or _at_step(training.loss(curves), finding, curves)
     if chart is None:

@@ -160,11 +160,21 @@ def silent_units(curves: Curves, model: str, names: list[str]) -> Figure | None:
     return style.figure(traces, "step", "silent units", range=[0, 104], ticksuffix="%")
 
 
+def over_time(curves: Curves, measure: str, model: str, names: list[str]) -> Figure | None:
+    rows = _measured(curves, measure)
+    rows = rows[(rows["model"] == model) & rows["name"].isin(names[:_LINES])]
+    lines = zip(rows.groupby("name", sort=False), style.SERIES, strict=False)
+    traces = [style.line(str(name), own["x"], own["value"], colour) for (name, own), colour in lines]
+    if not traces:
+        return None
+    return style.figure(traces, "step", f"{measure}, root mean square", type=style.scale_for(rows["value"]))
+
+
 def weight_drift(curves: Curves, model: str, names: list[str]) -> Figure | None:
     """Which layers learn: one that no optimizer holds has no updates at all."""
     rows = _measured(curves, "update")
     sizes = rows[rows["model"] == model].groupby(["position", "name"])["value"].median().droplevel(0).tail(ROWS // 8)
-    idle = [name for name in names if name not in sizes.index]
+    idle = [name for name in names if not sizes.get(name)]
     common = {"type": "bar", "name": "update ÷ weight", "showlegend": False}
     traces = [
         {

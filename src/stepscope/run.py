@@ -45,7 +45,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        """One of "running", "finished", "failed", "interrupted", "stopped" and "dead" (killed, with no chance to finish)."""
+        """One of "running", "finished", "failed", "interrupted", "stopped" (by a finding) and "dead" (killed)."""
         return self._store.status().state
 
     @property

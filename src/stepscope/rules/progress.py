@@ -26,10 +26,12 @@ class Curve:
         self.first: list[float] = []
         self.first_step = self.last_step = 0
         self.peak = -np.inf
-        self.chances: collections.deque[tuple[str, float]] = collections.deque(maxlen=16)
+        self.batches = 1
+        self.chances: collections.deque[tuple[str, float, float]] = collections.deque(maxlen=16)
 
     def extend(self, steps: Steps) -> None:
-        self.first_step = self.first_step if self.first else int(steps.step[0])
+        if not self.first:
+            self.first_step, self.batches = int(steps.step[0]), int(steps.batches[0])
         self.losses.extend(steps.loss)
         self.rates.extend(np.nan_to_num(steps.lr))
         self.first += steps.loss[: _FIRST_STEPS - len(self.first)].tolist()
@@ -50,7 +52,11 @@ class Curve:
     @property
     def chance(self) -> float | None:
         """The loss of guessing, where the loss function is known."""
-        return float(np.mean([value for _, value in self.chances])) if self.chances else None
+        # The parts of a step that were each divided add up again.
+        levels = [
+            value * (min(factor * self.batches, 1) if factor < 1 else factor) for _, value, factor in self.chances
+        ]
+        return float(np.mean(levels)) if levels else None
 
     @property
     def counts_classes(self) -> bool:
@@ -70,7 +76,7 @@ class Progress:
     def __init__(self) -> None:
         self.adversarial: set[tuple[str, int]] = set()  # Optimizers work against each other there.
         self._curves: dict[ModelKey, dict[str, Curve]] = collections.defaultdict(dict)
-        self._chances: dict[ModelKey, collections.deque[tuple[str, float]]] = collections.defaultdict(
+        self._chances: dict[ModelKey, collections.deque[tuple[str, float, float]]] = collections.defaultdict(
             lambda: collections.deque(maxlen=16)
         )
 
@@ -79,7 +85,10 @@ class Progress:
         for event in new.events("loss_call"):
             if event.data["is_the_loss"] and isinstance(event.data.get("chance"), float):
                 key = (event.worker, event.attempt, event.data["model"] or "")
-                self._chances[key].append((event.subject, event.data["chance"]))
+                factor = event.data.get("factor")
+                self._chances[key].append(
+                    (event.subject, event.data["chance"], factor if isinstance(factor, float) else 1.0)
+                )
         for (worker, attempt, model, source), steps in new.losses.items():
             curves = self._curves[worker, attempt, model]
             if source not in curves:

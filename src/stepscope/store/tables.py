@@ -43,6 +43,7 @@ class Steps(NamedTuple):
     duration_ms: NDArray[np.float64]
     data_ms: NDArray[np.float64]
     stepscope_ms: NDArray[np.float64]
+    batches: NDArray[np.int64]
     loss_scale: NDArray[np.float64]
     skipped: NDArray[np.bool_]
     non_finite: NDArray[np.bool_]

@@ -62,6 +62,7 @@ class Activations:
         self._last: tuple[weakref.ref[Tensor], int] | None = None
         self._last_path = self._gap_after = top.path
         self._channels_first = False
+        self._given: Tensor | None = None  # The model's first input, until a layer with weights has run.
         self._refreshed = self._has_attention = False
         self._replicated: dict[int, Layer | None] | None = None
         # Watching the functions between layers is dear. Ever more rarely all are watched, and else the eventful.
@@ -78,6 +79,8 @@ class Activations:
         model = self._top.model
         for position, (path, tensor) in enumerate((find_tensors(args) + find_tensors(kwargs))[:TENSORS_PER_CALL]):
             self._add("input", Label(model.name, join(self._top.path, "input" + path), position, model.type), tensor)
+            if not position and self._sampled and tensor.is_floating_point():
+                self._given = tensor
             if not position and self._is_first and not tensor.requires_grad:
                 self._losses.facts.model_was_given(model, join(self._top.path, "input" + path), tensor)
 
@@ -101,6 +104,8 @@ class Activations:
             layer.model.ran[layer.path] = in_function
         if get_ident() == self._thread:
             self._open.append(layer)
+            if self._given is not None and len(module._parameters):
+                self._add_first_layers_input(layer, args)
             if self._sampled and isinstance(module, nn.MultiheadAttention):
                 with Unseen():
                     self._add_attention(layer, attention.of_module(module, args))
@@ -179,6 +184,16 @@ class Activations:
         if summary is not None:
             self._context.timeline.batch.summaries.append(summary)
         return summary
+
+    def _add_first_layers_input(self, layer: Layer, args: tuple[Any, ...]) -> None:
+        """It differs from the model's own where the model rescales that."""
+        given, self._given = self._given, None
+        first = args[0] if args and isinstance(args[0], Tensor) else given
+        if first is not None and given is not None and first is not given and first._base is not given:
+            label = Label(layer.model.name, join(layer.path, "<input>"), TENSORS_PER_CALL, layer.type)
+            self._context.timeline.batch.summaries += filter(
+                None, [self._context.reducer.summarise("input", label, first)]
+            )
 
     def _add_attention(self, layer: Layer, scores: Tensor | None) -> None:
         name = join(layer.path, "<attention>")

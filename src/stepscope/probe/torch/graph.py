@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any
 
@@ -33,8 +34,8 @@ def producer(tensor: Tensor) -> str | None:
     return None if node is None else node.name().partition("Backward")[0]
 
 
-def unscaled_node(loss: Tensor) -> tuple[Any, bool]:
-    """The node behind any constant factors of a loss, and whether those factors make it smaller."""
+def unscaled_node(loss: Tensor) -> tuple[Any, float]:
+    """The node behind any constant factors of a loss, and their product. NaN stands for a divisor that is unknown."""
     node: Any = loss.grad_fn
     factor = 1.0
     while node is not None and node.name().startswith(_SCALING):
@@ -43,7 +44,7 @@ def unscaled_node(loss: Tensor) -> tuple[Any, bool]:
             break
         factor *= _factor(node)
         node = inputs[0]
-    return node, factor < 1
+    return node, factor
 
 
 def sequence_numbers(loss: Tensor) -> list[int]:
@@ -67,7 +68,7 @@ def _factor(node: Any) -> float:
     if isinstance(other, Tensor):
         other = other.item() if other.is_cpu and other.numel() == 1 and type(other) is Tensor else None
     if not isinstance(other, (int, float)) or other == 0:
-        return 0.5 if divides else 1.0  # A count of tokens, on the device.
+        return math.nan if divides else 1.0  # A count of tokens, on the device.
     return abs(1 / other if divides else other)
 
 

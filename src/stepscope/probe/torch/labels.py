@@ -42,6 +42,8 @@ def describe_labels(call: LossCall, first_input: Tensor | None, courier: Courier
     if call.function in ("cross_entropy", "nll_loss") and scores.dim() == labels.dim() + 1:
         classes = scores.shape[1]
         is_text = inputs is not None and inputs.dim() == 2 and not inputs.is_floating_point()
+        if inputs is not None and is_text and labels.numel() == inputs[:, :-1].numel():
+            inputs = inputs[:, :-1]  # The script has shifted its labels, and dropped the last position.
         if inputs is not None and is_text and inputs.numel() == labels.numel() and scores.dim() <= 3:
             _take_sequences(take, inputs, labels.reshape(inputs.shape), scores.movedim(1, -1))
         elif classes <= MOST_CLASSES and scores.dim() == 2:

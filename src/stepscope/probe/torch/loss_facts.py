@@ -103,4 +103,5 @@ class LossFacts:
         numbers = graph.sequence_numbers(loss) if self._described else []
         for number, known in self._described:
             known["is_the_loss"] = number in numbers
+            known["factor"] = graph.unscaled_node(loss)[1] if number in numbers[1:] else 1.0
         self._described.clear()

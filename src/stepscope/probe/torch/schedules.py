@@ -53,6 +53,7 @@ class Schedules:
                     "serial": known.updater.serial,
                     "position": scheduler.last_epoch,
                     "horizon": _horizon(scheduler),
+                    "since": known.step,
                     "steps": steps - known.step,
                     "epochs": self._loaders.epochs - known.epochs,
                     **{key: rate if isinstance(rate, float) else None for key, rate in zip(("lr", "base_lr"), rates)},

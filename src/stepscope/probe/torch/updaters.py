@@ -42,6 +42,7 @@ class Updaters:
         self._optimizers: ByIdentity[Updater] = ByIdentity()
         self.labelled: dict[int, Label] = {}
         self._labelled_step = -1
+        self.any_made = False
         self._serials = itertools.count(BY_HAND + 1)
 
     def of(self, optimizer: Optimizer) -> Updater:
@@ -57,6 +58,7 @@ class Updaters:
 
             updater = Updater(next(self._serials), type(optimizer).__name__, parameters)
             self._optimizers.set(optimizer, updater)
+            self.any_made = True
         return updater
 
     def count(self) -> int:

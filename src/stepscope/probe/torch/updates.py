@@ -92,7 +92,7 @@ class Updates:
             self._losses.taping.before_backward(tensor)
         if self.stepping is not None and self.stepping.backward_passes:
             return None  # L-BFGS tries many points in one step, and returns the loss at the first.
-        divided = self._passes > 1 and graph.unscaled_node(tensor)[1]
+        divided = self._passes > 1 and not graph.unscaled_node(tensor)[1] >= 1
         loss = Loss(site, context.courier.number(value), divided)
         batch.losses.append(loss)
         if isinstance(loss.value, Later):
@@ -179,7 +179,7 @@ class Updates:
     def _expects_hand(self) -> bool | None:
         if self._context.timeline.is_doubtful():
             return None
-        return self._by_hand.expects_update(self._passes) if self.updaters.optimizers() else True
+        return self._by_hand.expects_update(self._passes) if self.updaters.any_made else True
 
     def settle(self) -> None:
         """Something new begins, so whatever followed the last backward pass is over."""
@@ -188,7 +188,7 @@ class Updates:
         step = context.timeline.step
         if not step.updaters and self._watching_hand:
             moved = self._by_hand.weights_moved(self._passes)
-            no_optimizer = not self.updaters.optimizers()
+            no_optimizer = not self.updaters.any_made
             if moved or (self._expects_hand() and (moved is None or no_optimizer)):
                 updater = self._by_hand.updater
                 self._weights.after_update()
@@ -196,7 +196,7 @@ class Updates:
                 self.checks.clearing.after_update(updater, updater.parameters() if moved else [], bool(moved))
                 step.updaters, self._usual_passes = (BY_HAND,), 0
                 why = "no optimizer was seen, so each backward pass counts as a step"
-                if not no_optimizer:
+                if self.updaters.count():
                     why = "the weights change with no visible optimizer step, as when it is compiled"
                 context.recorder.missed("the optimizer and its learning rate", why)
             elif context.timeline.is_doubtful():

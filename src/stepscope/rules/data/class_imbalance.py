@@ -76,7 +76,8 @@ class ClassImbalance(Rule):
             "warning",
             state.recent[0].step,
             last.subject,
-            message=f"{most / total:.1%} of the labels are class {common}, and the model predicts it for {1 - others / seen:.1%} "
+            message=f"{most / total:.1%} of the labels are class {common}, and the model predicts it for "
+            f"{1 - others / seen:.1%} "
             f"of the last {seen:,} sampled examples. The rare cases are missed.",
             fix="Weight the rare classes in the loss, or sample them more often. Judge by recall, not by accuracy.",
             where=last.where,

@@ -78,17 +78,11 @@ class InputScale(Rule):
     def _is_off(self, stat: Stat, sample: Sample) -> bool:
         if abs(stat.mean) > self.threshold_mean:
             return True
-        layers = sample.of("activation")[:3]
-        if not layers or any("Norm" in layer.layer_type for layer in layers[:2]):
+        layers = sample.of("activation")[:2]
+        if not layers or any("Norm" in layer.layer_type for layer in layers):
             return False
-        if stat.rms > self.large:
-            return all(
-                layer.rms > self.large / 8
-                for layer in layers[:2]
-                if layer.layer_type not in ("Tanh", "Sigmoid", "tanh", "sigmoid")
-            )
-        # After the first layer only the biases are left, unless the model has scaled the input up.
-        return stat.peak < self.small and stat.elements >= 16 and layers[0].rms < 0.25
+        rescaled = [other for other in sample.of("input") if other.name.endswith("<input>")]
+        return all(s.rms > self.large or (s.peak < self.small and s.elements >= 16) for s in (stat, *rescaled))
 
     def findings(self) -> list[Finding]:
         if not self._streaks.has_data:

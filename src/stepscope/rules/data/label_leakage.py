@@ -69,7 +69,10 @@ class LabelLeakage(Rule):
         if shifts == {2}:
             return "error", "The labels are the input shifted by two, so the model learns to skip a token.", once
         if shifts == {0} and curve is not None and curve.has_learnt(0.3):
-            message = f"The labels are the input itself, not the next token, and the model has learnt to copy: its loss is {curve.lately:.2g}."
+            message = (
+                "The labels are the input itself, not the next token, and the model has learnt to copy: its loss "
+                f"is {curve.lately:.2g}."
+            )
             return "error", message, once
         sequences = sum(batch.get("sequences", 0) for batch in batches)
         if shifts != {1} or sequences < _LEAST_SEQUENCES:
@@ -80,7 +83,8 @@ class LabelLeakage(Rule):
             return None
         return (
             "error",
-            f"The model sees the tokens that it should predict. Its loss is {earlier:.2g} where the next token is in the "
+            f"The model sees the tokens that it should predict. Its loss is {earlier:.2g} where the next "
+            "token is in the "
             f"input, but {last:.2g} at the last position, where it is not.",
             "Give attention a causal mask (is_causal=True), and let no other layer look ahead.",
         )

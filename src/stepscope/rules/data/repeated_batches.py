@@ -17,7 +17,8 @@ class RepeatedBatches(Rule):
     add nothing.
 
     **Fix.** Call `sampler.set_epoch(epoch)`, and do not reseed each epoch. Split an `IterableDataset` by
-    `get_worker_info()`, and the data of ranks with a `DistributedSampler`. Seed a dataset's own generator in each worker.
+    `get_worker_info()`, and the data of ranks with a `DistributedSampler`. Seed a dataset's own generator in each
+    worker.
 
     **What can fool it.** A loader that was not asked to shuffle may repeat itself, as may full-batch training. A shared
     generator is inferred from the names in the dataset's code, and any `worker_init_fn` is taken to seed it.

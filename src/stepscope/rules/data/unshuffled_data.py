@@ -67,7 +67,8 @@ class UnshuffledData(Rule):
                 "warning",
                 order.first.step,
                 order.first.subject,
-                message=f"The batches are sorted by class: two samples of a batch have the same label {alike:.0%} of the "
+                message="The batches are sorted by class: two samples of a batch have the same label "
+                f"{alike:.0%} of the "
                 f"time, where shuffled data would give {_alike(order.classes):.0%}.",
                 fix="Pass shuffle=True to the DataLoader, or permute the data before each epoch.",
                 where=order.first.where,

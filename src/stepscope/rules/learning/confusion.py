@@ -63,7 +63,8 @@ class Confusion(Rule):
             "warning",
             batches[0].step,
             f"class {predicted}",
-            message=f"Only {right:.0%} of the predictions of this class are right, and {share:.0%} are of class {rival}.",
+            message=f"Only {right:.0%} of the predictions of this class are right, and {share:.0%} are of "
+            f"class {rival}.",
             fix="Look at the samples of those two classes, and at their labels. Weight the classes, or add data.",
             where=last.where,
             worker=last.worker,

@@ -27,7 +27,8 @@ class ScheduleMismatch(Rule):
     **Harm.** A schedule in epochs that is stepped each batch ends the learning within moments. One in batches that is
     stepped each epoch never leaves its warm-up.
 
-    **Fix.** Call `scheduler.step()` once for each unit that the scheduler's arguments count: each update, or each epoch.
+    **Fix.** Call `scheduler.step()` once for each unit that the scheduler's arguments count: each update, or each
+    epoch.
 
     **What can fool it.** A decay to zero at the end is safe, as are cycles and restarts. A schedule that is too slow
     often shows only when the run has ended. `ReduceLROnPlateau` and rates that are set by hand are not followed.
@@ -59,7 +60,7 @@ class ScheduleMismatch(Rule):
         for state in self._schedules.values():
             event = state.latest
             if event.data["steps"] >= _LEAST_STEPS and (told := _too_fast(state) or _too_slow(state) or _never(state)):
-                step = event.step - event.data["steps"]
+                step = event.data["since"]
                 evidence = {key: event.data[key] for key in ("position", "horizon", "steps", "lr")}
                 evidence |= {"worker": event.worker, "attempt": event.attempt}
                 found.append(
@@ -116,5 +117,8 @@ def _never(state: _Schedule) -> tuple[str, str] | None:
     overdue = facts["epochs"] >= 3 or (facts["final"] and facts["steps"] >= 100 and facts["epochs"] != 1)
     if not (overdue or ((facts["horizon"] or 0) >= 1000 and facts["steps"] >= 500) or facts["lr"] == 0):
         return None
-    message = f"The scheduler has not been stepped in {facts['steps']:,} updates, so the learning rate is still {facts['lr']:.2g}."
+    message = (
+        f"The scheduler has not been stepped in {facts['steps']:,} updates, so the learning rate is still "
+        f"{facts['lr']:.2g}."
+    )
     return message, "Call scheduler.step() after each update, or after each epoch if its arguments count epochs."

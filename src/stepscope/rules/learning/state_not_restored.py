@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +45,7 @@ class StateNotRestored(Rule):
 
     def __post_init__(self) -> None:
         self._bad_loads: dict[tuple[str, int, str | None], Event] = {}
+        self._positions: dict[tuple[str, int, int], list[int]] = {}  # Of a scheduler, when first and last seen.
         self._loads: dict[tuple[str, int], Event] = {}
         self._restarts: dict[str, collections.deque[_Restart]] = collections.defaultdict(
             lambda: collections.deque(maxlen=8)
@@ -51,6 +53,9 @@ class StateNotRestored(Rule):
         self._recent: dict[str, list[tuple[float, float]]] = collections.defaultdict(list)
 
     def observe(self, new: Tables) -> None:
+        for event in new.events("schedule"):
+            position = event.data["position"]
+            self._positions.setdefault(_optimizer_of(event), [position, position])[1] = position
         for event in new.events("state_loaded", "optimizer"):
             key, facts, restarts = (event.worker, event.attempt), event.data, self._restarts[event.worker]
             if event.kind == "optimizer":
@@ -96,7 +101,8 @@ class StateNotRestored(Rule):
             "error",
             event.step,
             event.subject,
-            message=f"The checkpoint filled only {facts['filled']} of the model's {facts['filled'] + facts['missing']} tensors. "
+            message=f"The checkpoint filled only {facts['filled']} of the model's "
+            f"{facts['filled'] + facts['missing']} tensors. "
             f"It has {facts['unexpected_key'][0]!r}, where the model has {facts['missing_key'][0]!r}.",
             fix=fix,
             where=event.where,
@@ -121,9 +127,13 @@ class StateNotRestored(Rule):
             or "Adam" in optimizer.subject
         )
         fresh = stateful and not optimizer.data["restored"]
+        position = self._positions.get(_optimizer_of(optimizer), [math.inf])[0]
+        reached = self._positions.get(_optimizer_of(earlier), [0])[-1]
         peak = float(np.sort(new_losses)[-3])
         if new_rates[0] > 2 * rates[-1] > 0 and new_rates[0] == earlier.data["groups"][0].get("lr"):
             sign = f"the learning rate jumped from {rates[-1]:.2g} back to {new_rates[0]:.2g}"
+        elif not fresh and position < reached and optimizer.data["restored"]:
+            sign = f"it had reached its step {reached:,}, and is back at {position:,}"
         elif fresh and peak > max(2 * level, 1.2 * ceiling):
             sign = f"the loss jumped from {level:.3g} to {new_losses.max():.3g}"
         elif fresh and optimizer.attempt > earlier.attempt:
@@ -141,6 +151,10 @@ class StateNotRestored(Rule):
             attempt=optimizer.attempt,
             loss_before=level,
         )
+
+
+def _optimizer_of(event: Event) -> tuple[str, int, int]:
+    return event.worker, event.attempt, event.data["serial"]
 
 
 def _did_not_load(facts: dict[str, Any]) -> bool:

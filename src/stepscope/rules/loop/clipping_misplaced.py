@@ -17,7 +17,8 @@ _TELLING = {
         "Call scaler.unscale_(optimizer) before clipping.",
     ),
     "no parameters": (
-        "The clipping is given no parameters, so it does nothing. model.parameters() is a generator, and is empty once used.",
+        "The clipping is given no parameters, so it does nothing. model.parameters() is a generator, and is "
+        "empty once used.",
         "Call model.parameters() anew each time, or keep a list of it.",
     ),
     "after the step": ("The gradients are clipped after the optimizer has used them, which does nothing.", _BETWEEN),

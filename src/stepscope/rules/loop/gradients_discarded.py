@@ -82,7 +82,10 @@ class GradientsDiscarded(Rule):
         if not _is_habit(event):
             return None
         if facts["last"]:
-            message = "The gradients of this backward pass are cleared before the optimizer steps, so it has nothing to apply."
+            message = (
+                "The gradients of this backward pass are cleared before the optimizer steps, so it has nothing "
+                "to apply."
+            )
             return "error", facts["since"], message, order
         return (
             "error",

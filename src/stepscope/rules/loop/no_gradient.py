@@ -58,8 +58,10 @@ class NoGradient(Rule):
                         "error",
                         streak.since,
                         key[2],
-                        message=f"Every gradient is exactly zero from here on, although the loss is {curve.lately:.3g}.",
-                        fix="Look between the model and the loss for what has no slope: clamp, round, argmax or a factor of 0.",
+                        message="Every gradient is exactly zero from here on, although the loss is "
+                        f"{curve.lately:.3g}.",
+                        fix="Look between the model and the loss for what has no slope: clamp, round, argmax "
+                        "or a factor of 0.",
                         where=curve.source,
                         worker=key[0],
                         attempt=key[1],

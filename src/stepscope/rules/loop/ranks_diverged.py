@@ -58,7 +58,8 @@ class RanksDiverged(Rule):
             "error" if pair.wrapping else "info",
             max(step - 1, 0),
             names[0],
-            message=f"The weights of {' and '.join(pair.workers)} differ after this step, so each trains a model of its own.",
+            message=f"The weights of {' and '.join(pair.workers)} differ after this step, so each trains a "
+            "model of its own.",
             fix=fix if pair.wrapping else "If they are meant to be copies, wrap the model in DistributedDataParallel.",
             where=pair.wrapping.where if pair.wrapping else None,
             worker=pair.workers[1],

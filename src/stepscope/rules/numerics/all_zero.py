@@ -14,7 +14,8 @@ class AllZero(OnSelectedTensors):
 
     **Harm.** A zero activation or gradient carries nothing, so what depends on it cannot learn.
 
-    **Fix.** Follow it back to the first layer where it is zero, and look there for a mask, a dead ReLU or a factor of 0.
+    **Fix.** Follow it back to the first layer where it is zero, and look there for a mask, a dead ReLU or a factor of
+    0.
 
     **What can fool it.** Biases and some layers start at zero, so only a tensor that is still zero in the latest
     samples counts. A share under 100% is judged on a sample of about 1,000 values.

@@ -80,8 +80,10 @@ class LossScaleCollapse(Rule):
                         "error",
                         state.since,
                         "loss scaler",
-                        message=f"The loss scaler has skipped {state.skips:,} of the {state.steps:,} steps since, and its "
-                        f"scale has fallen from {state.first_scale:.3g} to {state.scale:.2g}. Hardly anything is learnt.{cause}",
+                        message=f"The loss scaler has skipped {state.skips:,} of the {state.steps:,} steps "
+                        "since, and its "
+                        f"scale has fallen from {state.first_scale:.3g} to {state.scale:.2g}. Hardly anything "
+                        f"is learnt.{cause}",
                         fix="Normalise the inputs, run the overflowing layer in float32, or use bfloat16.",
                         where=origin.where if origin else None,
                         worker=key[0],

@@ -13,7 +13,9 @@ _LEAD_UP = 8
 _MASKED = "Check that every row has a position that is not masked, and that padding does not fill a whole sample."
 _BY_OPERATOR = {
     "log": "Use log_softmax or a with-logits loss, or clamp the argument away from 0.",
-    "sqrt": "Add an epsilon under the root. Before a `where`, make the argument safe: its other branch is still derived.",
+    "sqrt": (
+        "Add an epsilon under the root. Before a `where`, make the argument safe: its other branch is still derived."
+    ),
     "pow": "Keep the base away from 0, and from negative values, where the exponent is a fraction.",
     "div": "Add an epsilon to the divisor, or clamp it away from 0.",
     "exp": "Clamp the argument, or subtract its maximum first.",
@@ -142,7 +144,8 @@ class NonFinite(Rule):
             row = self._first.get(key)
         if buffer is not None and (survived or key[2] == "eval"):
             step, where = (origin.step, origin.where) if origin else (buffer.step, None)
-            facts, survived = {"phase": "buffer", "layer": buffer.subject}, False
+            facts: dict[str, Any] = {"phase": "buffer", "layer": buffer.subject}
+            survived = False
         elif origin is not None and (row is None or origin.step <= row["step"]):
             step, where, facts = origin.step, origin.where, origin.data
             survived = survived or (row is None and facts.get("scaled", False))
@@ -154,7 +157,10 @@ class NonFinite(Rule):
         (message, fix), count = _tell(facts), self._counts.get(key, 0)
         peaks = [(at, peak) for at, peak in self._peaks[worker, attempt] if at < step]
         if peaks and peaks[-1][1] > 10 * peaks[0][1]:
-            message += f" The largest activation had grown from {peaks[0][1]:.2g} to {peaks[-1][1]:.2g} since step {peaks[0][0]:,}."
+            message += (
+                f" The largest activation had grown from {peaks[0][1]:.2g} to {peaks[-1][1]:.2g} since step "
+                f"{peaks[0][0]:,}."
+            )
         if count > 1:
             message += f" {count:,} {'batches' if key[2] == 'eval' else 'steps'} were hit."
         return self.finding(

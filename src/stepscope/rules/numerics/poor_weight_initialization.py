@@ -62,7 +62,10 @@ class PoorWeightInitialization(Rule):
         if told is None:
             return None
         severity, subject, message = told
-        fix = "Use the layers' default initialisation, or nn.init.kaiming_normal_. Only a branch's last layer may start at 0."
+        fix = (
+            "Use the layers' default initialisation, or nn.init.kaiming_normal_. Only a branch's last layer may "
+            "start at 0."
+        )
         return self.finding(
             severity, start.step, subject, message=message, fix=fix, worker=key[0], attempt=key[1], model=key[2]
         )
@@ -96,7 +99,10 @@ class PoorWeightInitialization(Rule):
             else ""
         )
         largest = max(start.matrices("weight").values(), key=lambda w: w.norm / math.sqrt(w.shape[0]), default=None)
-        message = f"The first loss is {curve.first[0]:.3g}, where guessing gives {curve.chance:.3g}: the initial weights are too large."
+        message = (
+            f"The first loss is {curve.first[0]:.3g}, where guessing gives {curve.chance:.3g}: the initial "
+            "weights are too large."
+        )
         return "warning", start.model if largest is None else largest.name, message + course
 
     def _too_small(self, start: Sample, curve: Curve) -> tuple[Severity, str, str] | None:

@@ -64,8 +64,10 @@ class PrecisionLoss(Rule):
                     "warning",
                     streak.since,
                     name,
-                    message=f"It has a gradient, but updates leave {share:.0%} of its values as they were: at their size "
-                    f"of {weight.rms:.2g}, {weight.dtype} moves only in steps of about {weight.rms * _SPACING[weight.dtype]:.1g}.{more}",
+                    message=f"It has a gradient, but updates leave {share:.0%} of its values as they were: at "
+                    "their size "
+                    f"of {weight.rms:.2g}, {weight.dtype} moves only in steps of about "
+                    f"{weight.rms * _SPACING[weight.dtype]:.1g}.{more}",
                     fix="Keep the weights in float32 and use torch.autocast, or use an optimizer with master weights.",
                     worker=key[0],
                     attempt=key[1],

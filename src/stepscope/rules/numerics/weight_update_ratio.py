@@ -92,7 +92,10 @@ class WeightUpdateRatio(Rule):
             and (known or curve.peak > 3 * abs(curve.first[0]) > 0.3)
         ):
             severity: Severity = "warning"
-            message = f"One update changed a typical layer by {ratio:.2g} times its own size{at_rate}. The loss peaked at {curve.peak:.3g}"
+            message = (
+                f"One update changed a typical layer by {ratio:.2g} times its own size{at_rate}. The loss peaked "
+                f"at {curve.peak:.3g}"
+            )
             fix = "Cut the learning rate, by a hundred to begin with, and add a warm-up. Start from fresh weights."
         else:
             ratio = max(ratios.largest)
@@ -101,10 +104,16 @@ class WeightUpdateRatio(Rule):
                 return None
             # With no level of chance, a fine-tuning looks the same.
             severity = "warning" if known or ratio < self.small_threshold / 10 else "info"
-            message = f"No layer changes by more than {ratio:.1e} of its size in a step{at_rate}. The loss began at {curve.start:.3g}"
+            message = (
+                f"No layer changes by more than {ratio:.1e} of its size in a step{at_rate}. The loss began at "
+                f"{curve.start:.3g}"
+            )
             fix = "Raise the learning rate, until an update is about 1e-3 of the weights."
             if ratios.gradient < eps:
-                fix = f"The gradients ({ratios.gradient:.0e}) are smaller than the optimizer's eps ({eps:g}). Scale the loss up."
+                fix = (
+                    f"The gradients ({ratios.gradient:.0e}) are smaller than the optimizer's eps ({eps:g}). Scale "
+                    "the loss up."
+                )
         return self.finding(
             severity,
             ratios.first_step,

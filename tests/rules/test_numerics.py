@@ -20,9 +20,10 @@ def test_a_layer_that_has_only_a_number_is_called_a_layer():
     assert (finding.subject, "first in layer 1," in finding.message) == ("1", True)
 
 
-def test_a_layer_that_was_handed_a_nan_is_not_blamed():
-    (finding,) = judge(non_finite(inherited=True)).findings
-    assert "the code just before block.2" in finding.message
+def test_the_operator_is_named_with_its_operands_and_its_own_fix():
+    (finding,) = judge(non_finite(operator="log", operands=[[0.0, 1.0]])).findings
+    assert finding.message.startswith("`log` in block.2 made NaN or inf of finite values (0 to 1).")
+    assert "log_softmax" in finding.fix
 
 
 @pytest.mark.parametrize(

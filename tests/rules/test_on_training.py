@@ -302,23 +302,28 @@ def sgd(rate):
 
 
 @pytest.mark.parametrize(
-    ("train", "rule", "subject", "symptoms"),
+    ("train", "rules", "subject"),
     [
-        (with_model(mlp, optimizer=adam(0.5)), "dead_relu", "3", ["loss_not_decreasing"]),
-        (with_model(Functional, optimizer=adam(0.5)), "dead_relu", "second.<relu>", ["loss_not_decreasing"]),
+        (with_model(mlp, optimizer=adam(0.5)), ["weight_update_ratio", "dead_relu", "loss_not_decreasing"], "3"),
+        (
+            with_model(Functional, optimizer=adam(0.5)),
+            ["weight_update_ratio", "dead_relu", "loss_not_decreasing"],
+            "second.<relu>",
+        ),
         (
             with_model(lambda: deep(nn.Sigmoid), 600, sgd(0.1)),
-            "vanishing_gradient",
+            ["vanishing_gradient", "loss_not_decreasing"],
             "0.weight",
-            ["loss_not_decreasing"],
         ),
-        (with_model(mlp, optimizer=adam(1e-7)), "loss_not_decreasing", "Sequential", []),
-        (overfitting(128, 0.5), "overfit", "Sequential", []),
+        (with_model(mlp, optimizer=adam(1e-7)), ["weight_update_ratio", "loss_not_decreasing"], "Adam"),
+        (overfitting(128, 0.5), ["overfit", "overtraining"], "Sequential"),
     ],
 )
-def test_faults_of_learning(train, rule, subject, symptoms):
+def test_faults_of_learning(train, rules, subject):
     (finding,) = record(train, stats_every=10).run.findings
-    assert (finding.rule, finding.subject, [symptom.rule for symptom in finding.symptoms]) == (rule, subject, symptoms)
+    family = [finding, *finding.symptoms]
+    assert [each.rule for each in family] == rules
+    assert family[-2].subject == subject
 
 
 @pytest.mark.parametrize(

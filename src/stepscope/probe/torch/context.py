@@ -26,6 +26,7 @@ class Context:
         self.stopwatch = Stopwatch(self.faults, self.courier.stamp)
         self.models = Models()
         self.gap = Gap()
+        self.replaying = False  # The models that run now are run by us.
         self.calls: list[ModelCall] = []  # Those of the batch under way, kept until its update.
         self.compiled = False  # Inside a call of something that `torch.compile` returned.
         self.met_compiled = False  # At some time since a sampled forward pass began.

@@ -142,10 +142,13 @@ class Origin:
             return None
         alone = [[Taped(call, call.args, call.kwargs, [], None, list(call.autocast), True)] for call in calls]
         for program in [taped] if taped else alone:
+            self._context.replaying = True
             try:
                 birth = Replay(self._context.models, backward).run(program, loss if taped else None)
             except Exception:  # The script's own code, which need not work twice.
                 birth, self._replayed = None, False
+            finally:
+                self._context.replaying = False
             if birth is not None:
                 return birth
         return None

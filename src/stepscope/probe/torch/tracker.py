@@ -101,7 +101,7 @@ class Tracker:
         if self._routine.thread == get_ident() and (call := self._routine.enter_module(module, args, kwargs)):
             self._in_forward, self.listener = True, None
             return call
-        if not is_eager() or (context.compiled and isinstance(module, torch.fx.GraphModule)):
+        if context.replaying or not is_eager() or (context.compiled and isinstance(module, torch.fx.GraphModule)):
             self._gap.close()
             return None
         layer = context.models.identify(module)

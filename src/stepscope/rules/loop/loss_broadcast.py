@@ -1,9 +1,8 @@
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
-
-import numpy as np
 
 from stepscope.rules.causes import SYMPTOMS
 from stepscope.rules.finding import Finding
@@ -37,7 +36,7 @@ class LossBroadcast(Rule):
         for event in new.events("loss_call", "broadcast"):
             own, other = event.data["input_shape"], event.data["target_shape"]
             if event.kind == "broadcast" or (event.subject in _ELEMENTWISE and len(own) != len(other)):
-                shape = np.broadcast_shapes(own, other)
+                shape = tuple(map(max, itertools.zip_longest(own[::-1], other[::-1], fillvalue=1)))[::-1]
                 if math.prod(shape) > max(math.prod(own), math.prod(other)):
                     self._found.setdefault((event.worker, event.attempt, event.where), (event, shape))
 

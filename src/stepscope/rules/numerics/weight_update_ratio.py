@@ -41,7 +41,7 @@ class WeightUpdateRatio(Rule):
     explains = SYMPTOMS
 
     large_threshold: float = parameter(0.5, "the update ÷ weight of a typical layer that is too large")
-    small_threshold: float = parameter(2e-5, "the update ÷ weight that no layer reaches if it is too small")
+    small_threshold: float = parameter(2e-5, "and the one that is too small, if no layer has ten times that")
     epsilon: float = parameter(1e-9, "weights with a smaller norm are left out")
     num_steps: int = parameter(_LEAST_STEPS, "steps before the first verdict", least=1)
 
@@ -69,7 +69,7 @@ class WeightUpdateRatio(Rule):
                 state = self._ratios.setdefault(sample.key, _Ratios(sample.step))
                 state.highest = max(state.highest, (statistics.median(ratios), -sample.step))
                 moved_from_zero = any((sample.key, name) in self._from_zero and u.norm for name, u in updates.items())
-                state.largest.append(math.inf if moved_from_zero else max(ratios))
+                state.largest.append(math.inf if moved_from_zero else max(statistics.median(ratios), max(ratios) / 10))
                 state.gradient = max((g.rms for g in sample.matrices("gradient").values()), default=math.nan)
 
     def findings(self) -> list[Finding]:
@@ -86,11 +86,9 @@ class WeightUpdateRatio(Rule):
         rate, eps = curve.rates.over(0, 1).mean, (optimizer.data["groups"][0].get("eps", 0) if optimizer else 0)
         ratio, at_rate = ratios.highest[0], f" at a learning rate of {rate:.2g}" if rate else ""
         known = curve.chance is not None
-        if (
-            ratio > self.large_threshold
-            and not curve.has_learnt(0.75)
-            and (known or curve.peak > 3 * abs(curve.first[0]) > 0.3)
-        ):
+        # Where the loss need not fall, as in reinforcement learning, only a blow-up in the first steps is proof.
+        harmed = known or (ratio > 2 * self.large_threshold and max(curve.first) > 5 * abs(curve.first[0]) > 0.5)
+        if ratio > self.large_threshold and harmed and not curve.has_learnt(0.75):
             severity: Severity = "warning"
             message = (
                 f"One update changed a typical layer by {ratio:.2g} times its own size{at_rate}. The loss peaked "
@@ -105,7 +103,7 @@ class WeightUpdateRatio(Rule):
             # With no level of chance, a fine-tuning looks the same.
             severity = "warning" if known or ratio < self.small_threshold / 10 else "info"
             message = (
-                f"No layer changes by more than {ratio:.1e} of its size in a step{at_rate}. The loss began at "
+                f"A typical layer changes by only {ratio:.1e} of its size in a step{at_rate}. The loss began at "
                 f"{curve.start:.3g}"
             )
             fix = "Raise the learning rate, until an update is about 1e-3 of the weights."

@@ -1,4 +1,4 @@
-"""The rows of each fault that a rule finds. Keywords turn a fault into its near misses."""
+"""Faults that show in the losses, the gradients and the first facts about the loop."""
 
 import math
 
@@ -28,6 +28,7 @@ def loss_call(function="cross_entropy", number=0, where="train.py:8", **facts):
         "input_min": -3.0, "input_max": 3.0, "row_sum_min": -4.0, "row_sum_max": 5.0, "chance": CHANCE,
         "model": "Net", "is_the_loss": True,
     }  # fmt: skip
+    usual["target_shape"] = [64, 10] if function == "kl_div" else [64]
     return event("loss_call", number, function, where, function=function, **{**usual, **facts})
 
 
@@ -94,12 +95,3 @@ def dataloader(waits=(30.0,) * 101, work_ms=10.0, **loader):
     usual = {"samples": 1000, "num_workers": 0, "persistent_workers": False, "batch_size": 32, "cores": 8}
     timed = [step(n, 1 / (n + 1), data_ms=wait, duration_ms=wait + work_ms) for n, wait in enumerate(waits)]
     return [event("loader", 0, "Photos", "train.py:7", **{**usual, **loader}), *timed]
-
-
-FAULTS = {
-    plant.__name__: plant
-    for plant in (
-        non_finite, dead_relu, vanishing_gradient, loss_not_decreasing, overfit, gradients_not_cleared,
-        parameters_not_optimized, wrong_loss_input, dataloader,
-    )
-}  # fmt: skip

@@ -1,0 +1,9 @@
+"""The rows of each fault that a rule finds. Keywords turn a fault into its near misses."""
+
+from stepscope.rules.registry import all_rules
+from support.planted.facts import *  # noqa: F403
+from support.planted.tensors import *  # noqa: F403
+from support.planted.vitals import *  # noqa: F403
+
+# Rules that need settings or a second worker have tests of their own.
+FAULTS = {name: globals()[name] for name, rule in all_rules().items() if not rule.opt_in and name != "ranks_diverged"}

@@ -43,7 +43,8 @@ class Scene:
     def restore(self, model: Any) -> Batch:
         """Give a PyTorch model the weights and modes of that step, and torch its random state.
 
-        Returns the batch as tensors on the model's device. Call the model next, before anything else that is random.
+        Returns the batch as tensors on the model's device. Call `model(*batch.args, **batch.kwargs)` next,
+        before anything else that is random.
         """
         import torch
 

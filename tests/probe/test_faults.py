@@ -63,6 +63,8 @@ def training_that_reaches_every_hook(nan_in_loss=False):
         F.cross_entropy(by_hand(inputs), labels).backward()
         by_hand.weight.data -= by_hand.weight.grad
     optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cpu")
+    optimizer.load_state_dict(optimizer.state_dict())
+    others = torch.optim.lr_scheduler.StepLR(optimizer, 1), torch.optim.SGD(by_hand.eval().parameters(), 0.1)
     for batch, targets in DataLoader(TensorDataset(inputs, labels), 32, shuffle=True):
         optimizer.zero_grad()
         scaler.scale(F.cross_entropy(model(batch), targets)).backward()
@@ -73,7 +75,7 @@ def training_that_reaches_every_hook(nan_in_loss=False):
         stepscope.log(answer=torch.tensor(42.0))
     with torch.no_grad():
         torch.compile(torch.sin, backend="eager")(F.cross_entropy(model(inputs), labels))
-    state = fingerprint(model, by_hand)
+    state = fingerprint(model, by_hand), len(others)
     optimizer.zero_grad()
     (model(inputs).log() if nan_in_loss else (model(inputs) * 0).sqrt()).sum().backward()
     optimizer.step()
@@ -109,6 +111,11 @@ def test_an_exception_in_a_hook_is_contained(name, plain, monkeypatch, capsys):
         simulate_accelerator(monkeypatch)
 
     def training():
+        if "replicated" in name:
+            monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+            torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+            nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+            torch.distributed.destroy_process_group()
         assert logging_through_tensorboard() == 42
         return training_that_reaches_every_hook(name == "Origin.in_loss")
 

@@ -13,7 +13,7 @@ from torch import nn
 import stepscope
 from stepscope.probe.budget import Budget
 
-AT = 21  # No sampled step.
+AT = 21
 
 
 class Block(nn.Module):
@@ -118,9 +118,10 @@ def _the_opening_lasts(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("every", [10, 7], ids=["between samples", "in a sampled step"])
 @pytest.mark.parametrize(("spoil", "loss_of", "options", "phase", "layer", "operator"), CASES)
-def test_the_origin_is_named_and_the_scene_reproduces_it(spoil, loss_of, options, phase, layer, operator):
-    watched = record(lambda: train(spoil, loss_of, **options), stats_every=10)
+def test_the_origin_is_named_and_the_scene_reproduces_it(spoil, loss_of, options, phase, layer, operator, every):
+    watched = record(lambda: train(spoil, loss_of, **options), stats_every=every)
     (finding,) = watched.run.findings
     assert (finding.rule, finding.step) == ("non_finite", AT)
     assert [finding.evidence[name] for name in ("phase", "layer", "operator")] == [phase, layer, operator]

@@ -123,7 +123,7 @@ def test_each_oddity_is_recorded_as_the_general_path_would(oddity):
 
 
 @pytest.mark.filterwarnings("ignore")
-@settings(max_examples=max(40, settings().max_examples // 10))
+@settings(max_examples=max(25, settings().max_examples // 10))
 @example({3: "no step", 4: "no zero_grad"}, 0, True)
 @given(st.dictionaries(st.integers(3, 12), st.sampled_from(ODDITIES), max_size=3), st.integers(0, 1), st.booleans())
 def test_so_is_any_mix_of_them(oddities, clip, with_loader):

@@ -102,6 +102,35 @@ CASES = {
     "a mild imbalance": (P.class_imbalance(rare=16), ""),
     "half of the tokens padding": (P.nlp_sequence_ratio(0.55), ""),
     "a causal model": (P.label_leakage(2.0, 2.05), ""),
+    "equal beginnings with other scores": (
+        P.labelled(lambda n: [], shift=1, lookahead=0.5, pure=True),
+        "label_leakage error",
+    ),
+    "the same under dropout": (P.labelled(lambda n: [], shift=1, lookahead=0.5, pure=False), ""),
+    "text across the batch": (
+        P.labelled(lambda n: [], shift=1, repeats_in_time=0.02, repeats_across=0.08),
+        "label_leakage warning",
+    ),
+    "a sigmoid before wider targets": (
+        [
+            P.loss_call(
+                "mse_loss", producer="Sigmoid", target_shape=[64, 10], target_min=-2.0, target_max=3.0, target_sum=1.0
+            )
+        ],
+        "wrong_loss_input error",
+    ),
+    "a softmax before one-hot targets": (
+        [
+            P.loss_call(
+                "mse_loss", producer="Softmax", target_shape=[64, 10], target_min=0.0, target_max=1.0, target_sum=1.0
+            )
+        ],
+        "",
+    ),
+    "two optimizers on one model": (
+        P.parameters_not_optimized(optimized=0, held_twice=True),
+        "parameters_not_optimized error",
+    ),
     "labels shifted twice": (P.label_leakage(2.0, 2.0, shift=2), "label_leakage error"),
     "the label among the features": (P.labelled(lambda n: [], copied_column=3), "label_leakage error"),
 }

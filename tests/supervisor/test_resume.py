@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from support import rows
+from support import planted, rows
 from support.commands import stepscope, wait_until, warnings_in, write
 from support.jobs import TINY_TRAINING, Job, records
 
@@ -52,16 +52,6 @@ def test_a_run_that_is_still_going_is_refused():
 
 
 def test_rules_warm_up_again():
-    chance = rows.event(
-        "loss_call",
-        subject="cross_entropy",
-        model="Net",
-        is_the_loss=True,
-        chance=2.3,
-        function="cross_entropy",
-        producer="Addmm",
-        input_shape=[8, 10],
-    )
-    stuck = [chance, *rows.steps([2.3] * 150)]
+    stuck = planted.loss_not_decreasing(150)
     assert rows.judge(rows.tables(stuck), rows.tables(stuck, attempt=1)).rules["loss_not_decreasing"] == "no_data"
     assert rows.judge(rows.tables(stuck), rows.tables(stuck)).rules["loss_not_decreasing"] == "fired"

@@ -65,7 +65,7 @@ def test_every_chart_is_drawn_and_readable_in_either_theme(show, scheme):
     page = show(eventful_run(), scheme)
     sections = page.locator("section[id]").evaluate_all("all => all.map(section => section.id)")
     assert sections == ["verdict", "loss", "layers", "time", "system", "unobserved", "rules", "run"]
-    assert [is_drawn(chart) for chart in page.locator(".chart:visible").all()] == [True] * 9
+    assert [is_drawn(chart) for chart in page.locator(".chart:visible").all()] == [True] * 8
     for dark in (scheme == "dark", scheme != "dark"):
         assert (brightness(page, "body", "backgroundColor") < 128) == dark
         assert (brightness(page, ".xtick text", "fill") > 128) == dark

@@ -77,12 +77,15 @@ class Activations:
     @door("activations")
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         model = self._top.model
-        for position, (path, tensor) in enumerate((find_tensors(args) + find_tensors(kwargs))[:TENSORS_PER_CALL]):
+        given = find_tensors(args) + find_tensors(kwargs)
+        for position, (path, tensor) in enumerate(given[:TENSORS_PER_CALL]):
             self._add("input", Label(model.name, join(self._top.path, "input" + path), position, model.type), tensor)
             if not position and self._sampled and tensor.is_floating_point():
                 self._given = tensor
             if not position and self._is_first and not tensor.requires_grad:
-                self._losses.facts.model_was_given(model, join(self._top.path, "input" + path), tensor)
+                self._losses.facts.model_was_given(
+                    model, join(self._top.path, "input" + path), tensor, [other for _, other in given[1:]]
+                )
 
     @door("activations")
     def enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: object) -> Layer | None:

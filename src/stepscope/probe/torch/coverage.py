@@ -46,12 +46,19 @@ class Coverage:
             if names != known.reported and (not missing or self._stand_still(known, names, missing)):
                 known.reported = names
                 data = self._describe(model, parameters, missing, held)
-                context = self._context
+                context, twin = self._context, self._twin() if missing and not data["optimized"] else None
+                data["held_twice"] = twin is not None
                 data["optimizer"] = updater.name
                 data["unfrozen"] = bool(names) and data["optimized"] > 0 and known.frozen.issuperset(names)
-                context.note("coverage", model.name, updater.site, data)
+                context.note("coverage", model.name, (twin or updater).site, data)
                 context.recorder.saw("optimizer coverage")
             model.has_trained = model.has_trained or any(id(p.tensor) in held for p in parameters)
+
+    def _twin(self) -> Updater | None:
+        """An optimizer that holds just what an earlier one does."""
+        optimizers = sorted(self._updaters.optimizers(), key=lambda each: each.serial)
+        contents = [frozenset(map(id, each.parameters())) for each in optimizers]
+        return next((each for place, each in enumerate(optimizers) if contents[place] in contents[:place]), None)
 
     def _stand_still(self, known: _Known, names: tuple[str, ...], missing: list[Parameter]) -> bool:
         """Master weights in another precision, and updates by hand, move parameters that no optimizer holds."""

@@ -45,7 +45,10 @@ class Discards:
         self._steps = self._passes = 0
 
     @contained("discarded gradients")
-    def after_backward(self, site: str | None, calls: list[ModelCall], is_training: bool) -> None:
+    def after_backward(
+        self, site: str | None, calls: list[ModelCall], is_training: bool, seen: tuple[Updater, int] | None
+    ) -> None:
+        """`seen` is a gradient that the routine saw this pass leave, and that may be gone by now."""
         self.witnesses, self._site = [], site
         # An attack or a saliency map wants the gradient of the input, and drops the rest.
         inputs = [tensor for call in calls for _, tensor in find_tensors(call.args)]
@@ -55,6 +58,11 @@ class Discards:
             and not any(t.is_leaf and t.requires_grad for t in inputs)
         ):
             self.look_again()
+            if seen is not None and not self.witnesses:
+                updater, place = seen
+                self.witnesses = [
+                    _Witness(updater, place, 0, 0, p._version) for p in updater.parameters()[place : place + 1]
+                ]
             self._unused += bool(self.witnesses)
             if not self.witnesses and self._updaters.count():
                 self._context.publisher.budget.alarm(self._context.publisher.steps)
@@ -68,10 +76,6 @@ class Discards:
                 self.witnesses.append(
                     _Witness(updater, place, id(gradient), gradient._version, parameters[place]._version)
                 )
-
-    def assume_witness(self, updater: Updater, place: int) -> None:
-        """For a backward pass that the routine saw leave a gradient, which may be gone by now."""
-        self.witnesses = [_Witness(updater, place, 0, 0, updater.parameters()[place]._version)]
 
     @contained("discarded gradients")
     def check(self, before_update: bool) -> None:

@@ -16,7 +16,7 @@ from stepscope.probe.faults import contained
 from stepscope.probe.summaries import SAMPLE_SIZE, Label, Summary
 from stepscope.probe.torch.context import Context
 from stepscope.probe.torch.origin import Origin
-from stepscope.probe.torch.tensors import Unseen, is_sharded, readable
+from stepscope.probe.torch.tensors import is_sharded, readable
 from stepscope.probe.torch.updaters import Updater, Updaters
 from stepscope.probe.values import Later, Number, number
 
@@ -70,8 +70,7 @@ class Gradients:
         publisher = context.publisher
         summaries = self._summarise(updater, parameters, scale) if publisher.reads else {}
         if publisher.sampled:
-            with Unseen():
-                self._add_norms(updater, rest, scale, summaries)
+            self._add_norms(updater, rest, scale, summaries)
         elif not rest:
             return
         elif self.affords_norm() or publisher.steps >= self._retime_at:

@@ -22,6 +22,7 @@ MOST_CLASSES = 1000
 _ROWS = 256
 _SEQUENCES = 32
 _FEATURES = 256
+_SCORES = 64
 
 Facts = dict[str, Any]
 
@@ -72,7 +73,7 @@ def describe_tokens(tokens: Tensor, courier: Courier) -> Callable[[], Facts] | N
     sample = courier.array(spread_sample(values).float())
 
     def facts() -> Facts:
-        counts = collections.Counter(array(sample).astype(int).tolist())
+        counts = collections.Counter(map(int, array(sample).tolist()))
         return {"frequent": [[token, count / len(array(sample))] for token, count in counts.most_common(3)]}
 
     return facts
@@ -88,6 +89,7 @@ def _take_sequences(take: Callable[[str, Tensor], None], tokens: Tensor, labels:
             # The last three positions. Only the very last one's answer is nowhere in the input.
             late, wanted = own_scores[:_SEQUENCES, -3:].float().log_softmax(-1), own_labels[:_SEQUENCES, -3:, None]
             losses = -late.gather(-1, wanted.clamp(0, late.shape[-1] - 1))
+            take(f"opening{axis}", own_scores[:_SEQUENCES, 0, :_SCORES])
             take(f"losses{axis}", losses.where(wanted >= 0, torch.nan)[..., 0])
 
 
@@ -128,5 +130,25 @@ def _of_sequences(read: dict[str, NDArray[Any]]) -> Facts:
                 losses = read.get(f"losses{axis}", np.empty((0, 3)))
                 losses = losses[np.isfinite(losses).all(axis=1)]
                 sums = {"last_loss": float(losses[:, 2].sum()), "earlier_loss": float(losses[:, :2].sum() / 2)}
-                return {"shift": shift, "sequences": len(losses), **sums}
+                lookahead = _lookahead(tokens[:, 0], targets[:, 0], read.get(f"opening{axis}"))
+                repeats = {"repeats_in_time": _repeated_pairs(tokens), "repeats_across": _repeated_pairs(tokens.T)}
+                return {"shift": shift, "sequences": len(losses), **sums, "lookahead": lookahead, **repeats}
     return {}
+
+
+def _lookahead(tokens: NDArray[Any], targets: NDArray[Any], scores: NDArray[Any] | None) -> float | None:
+    """How far the first scores differ between sequences that begin alike. A causal model cannot tell those apart."""
+    if scores is None:
+        return None
+    places = np.flatnonzero(targets[: len(scores)] >= 0)
+    _, first, group = np.unique(tokens[places], return_index=True, return_inverse=True)
+    if len(first) == len(places):
+        return None
+    return float(np.abs(scores[places] - scores[places[first[group]]]).max() / scores[places].std())
+
+
+def _repeated_pairs(tokens: NDArray[Any]) -> float:
+    """The share of neighbouring pairs that come again. In text it is much higher along a sequence than across."""
+    left, right = tokens[:, :-1].astype(np.int64).ravel(), tokens[:, 1:].astype(np.int64).ravel()
+    pairs = (left * (1 << 24) + right)[left != right]
+    return 1 - len(np.unique(pairs)) / len(pairs) if len(pairs) else 0.0

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from stepscope.probe import callsite
 from stepscope.probe.faults import contained
@@ -22,6 +22,7 @@ from stepscope.probe.torch.tensors import Unseen
 
 _FACTS_PER_SITE = 6
 _LABELS_PER_SITE = 64  # After that, only every eighth sampled step's.
+_STATES = ("hidden", "state", "h", "mems", "memory", "cache")
 _ELEMENTWISE = {
     id(getattr(Tensor, name)): name.strip("_").removeprefix("r")
     for name in ("sub", "__sub__", "__rsub__", "mul", "__mul__", "__rmul__", "add", "__add__")
@@ -35,12 +36,19 @@ class LossFacts:
         self.first_input: Callable[[], Tensor | None] = lambda: None
         self._context = context
         self._taping = taping
+        self._model: Model | None = None
+        self._given_tokens_alone = False
         self._described: list[tuple[int, dict[str, Any]]] = []
         self._site_calls: collections.Counter[tuple[str | None, str | None]] = collections.Counter()
         self._broadcasts: set[str | None] = set()
 
     @contained("loss inputs")
-    def model_was_given(self, model: Model, name: str, tensor: Tensor) -> None:
+    def model_was_given(self, model: Model, name: str, tensor: Tensor, others: list[Tensor]) -> None:
+        root, self._model = model.root(), model
+        self._given_tokens_alone = not any(t.is_floating_point() or t.shape != tensor.shape for t in (tensor, *others))
+        if self._given_tokens_alone and model.mixes_samples is None and root is not None:
+            model.mixes_samples = any(map(_may_mix_samples, root.modules()))
+        self._given_tokens_alone &= not model.mixes_samples and len(others) < 3
         context, self.first_input, count = self._context, weakref.ref(tensor), model.sampled_passes
         if context.publisher.sampled and (count <= 8 or not count & (count - 1)) and not tensor.is_floating_point():
             with Unseen():
@@ -76,8 +84,14 @@ class LossFacts:
                 recorder.saw("loss inputs")
             wanted = count <= _LABELS_PER_SITE or not count % 8
             if wanted and (labels := describe_labels(call, self.first_input(), context.courier)) is not None:
-                model = {"model": batch.model}
-                batch.facts.append(lambda step: recorder.event(step, "labels", function, site, labels() | model))
+                model, alone = self._model, self._given_tokens_alone
+
+                def note(step: int) -> None:
+                    # Equal beginnings must give equal scores only if nothing else goes into them.
+                    pure = alone and model is not None and not model.is_random
+                    recorder.event(step, "labels", function, site, {**labels(), "model": batch.model, "pure": pure})
+
+                batch.facts.append(note)
 
     @contained("loss inputs")
     def of_operator(self, func: Any, args: tuple[Any, ...], result: Tensor) -> None:
@@ -105,3 +119,13 @@ class LossFacts:
             known["is_the_loss"] = number in numbers
             known["factor"] = graph.unscaled_node(loss)[1] if number in numbers[1:] else 1.0
         self._described.clear()
+
+
+def _may_mix_samples(module: nn.Module) -> bool:
+    """Whether a sample's result may depend on others: by batch statistics, a kept state, an encoder or a router."""
+    names = type(module).__name__.lower()
+    keeps_state = any(isinstance(value, (Tensor, tuple)) and key in _STATES for key, value in vars(module).items())
+    crosses = isinstance(module, (nn.modules.batchnorm._NormBase, nn.TransformerDecoderLayer))
+    return (
+        keeps_state or crosses or any(word in names for word in ("moe", "expert", "crossatt", "seq2seq", "conditional"))
+    )

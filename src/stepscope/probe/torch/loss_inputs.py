@@ -22,6 +22,7 @@ _NAMES = (
     "multi_margin_loss", "multilabel_margin_loss", "multilabel_soft_margin_loss", "poisson_nll_loss",
     "smooth_l1_loss", "soft_margin_loss", "triplet_margin_loss",
 )  # fmt: skip
+_REGRESSIONS = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 _ROWS = 32
 _ELEMENTS = 1 << 16
 
@@ -41,7 +42,9 @@ class LossCall(NamedTuple):
         if function is None or len(args) < 2 or not all(isinstance(arg, Tensor) for arg in args[:2]):
             return None
         summed = kwargs.get("size_average") is False
-        return cls(function, args[0], args[1], "sum" if summed else kwargs.get("reduction", "mean"))
+        # Either order works in a symmetric loss, and scripts use both.
+        swapped = function in _REGRESSIONS and args[1].requires_grad and not args[0].requires_grad
+        return cls(function, args[swapped], args[not swapped], "sum" if summed else kwargs.get("reduction", "mean"))
 
     @staticmethod
     def is_one(func: Any) -> bool:
@@ -85,6 +88,10 @@ def describe(call: LossCall, courier: Courier) -> Callable[[], dict[str, Any]]:
         values = target[: max(_ELEMENTS * len(target) // target.numel(), 1)].float()
         spread = values - values.mean()
         measured["chance"] = (spread.square() if call.function == "mse_loss" else spread.abs()).mean()
+    if call.function in _REGRESSIONS and target.dim() and target.numel():
+        values = target[: max(_ELEMENTS * len(target) // target.numel(), 1)].float()
+        measured["target_min"], measured["target_max"] = torch.aminmax(values)
+        measured["target_sum"] = values.reshape(len(values), -1).sum(1).mean()
     if not measured:
         return lambda: facts
     names, values_later = list(measured), courier.array(torch.stack(list(measured.values())))

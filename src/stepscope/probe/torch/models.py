@@ -67,6 +67,7 @@ class Model:
         self.call_order: dict[str, int] = {"": -1}
         self.has_trained = False
         self.device: torch.device | None = None
+        self.mixes_samples: bool | None = None
         self.is_random = False  # Its forward pass has drawn random numbers.
         self.ran_training = True  # Its train flag in the latest pass that built a graph, and at its latest update.
         self.updated_training: bool | None = None

@@ -46,7 +46,10 @@ class Taping:
     def on_call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         if self.tape is None or len(self.tape.calls) >= CALLS:
             return
-        changed = args[0] if getattr(func, "__name__", "") == "__setitem__" else result
+        name = getattr(func, "__name__", "")
+        if name == "__getitem__" and not args[0].requires_grad and self.tape.slot_of(args[0]) is None:
+            return  # The batch's targets, and not the whole dataset that they are taken from.
+        changed = args[0] if name == "__setitem__" else result
         results = [changed] if type(changed) is Tensor else [tensor for _, tensor in find_tensors(changed)]
         if results:
             self.tape.add(func, args, kwargs, results, callsite.user_line())

@@ -112,16 +112,14 @@ class Updates:
         batch.losses.append(loss)
         self._stepped, self._site = [], loss.site
         if has_ended:
-            self.after_backward(loss)
-            if witness is not None and not self._discards.witnesses:
-                self._discards.assume_witness(*witness)
+            self.after_backward(loss, witness)
 
     def await_loss(self, loss: Loss) -> None:
         """Wait for the forward pass alone. The backward pass is queued behind it, so the device stays busy."""
         if isinstance(loss.value, Later) and not self._origin.found:
             self._context.courier.poll(loss.value)
 
-    def after_backward(self, loss: Loss | None) -> None:
+    def after_backward(self, loss: Loss | None, witness: tuple[Updater, int] | None = None) -> None:
         context, stepping = self._context, self.stepping
         if loss is not None and not self._origin.found and not math.isfinite(number(loss.value)):
             self._origin.in_loss(loss.site)
@@ -142,7 +140,7 @@ class Updates:
             context.recorder.missed("gradients and updates", "the optimizers step inside the backward pass")
             context.timeline.step.updaters = (BY_HAND,)
             return
-        self._discards.after_backward(self._site, context.calls, not context.timeline.is_doubtful())
+        self._discards.after_backward(self._site, context.calls, not context.timeline.is_doubtful(), witness)
         if self._watching_hand:
             self._prepare_for_hand()
 

@@ -11,6 +11,7 @@ from stepscope.store.tables import Event, Tables
 
 _BATCHES = 8
 _LEAST_SEQUENCES = 24
+_LOOKAHEAD = 0.08  # Of the scores' spread. Rounding in 16 bits stays well below it.
 
 
 @dataclass
@@ -23,9 +24,10 @@ class LabelLeakage(Rule):
     **Fix.** Give attention a causal mask. Shift the labels by exactly one, either in the data or in the model. Take the
     target out of the features.
 
-    **What can fool it.** A missing mask shows once the model uses it: all positions get easy but the last, whose answer
-    is nowhere in the input. That is not seen where the last position has no label. Reconstructing the input on purpose,
-    as an autoencoder does, trips it once the loss is near zero.
+    **What can fool it.** Without dropout, a model that looks ahead shows at once, since sequences that begin alike
+    get different scores. One that keeps a state of its own between batches can trip that. With dropout it shows once
+    all positions have become easy but the last, if that has a label. Reconstructing the input on purpose, as an
+    autoencoder does, trips it once the loss is near zero.
     """
 
     explains = ("loss_not_decreasing", "overfit", "overtraining")
@@ -74,6 +76,19 @@ class LabelLeakage(Rule):
                 f"is {curve.lately:.2g}."
             )
             return "error", message, once
+        mask = "Give attention a causal mask and a softmax over the keys, and let no other layer look ahead."
+        gaps = [b["lookahead"] for b in batches if b.get("pure") and isinstance(b.get("lookahead"), float)]
+        if shifts == {1} and len(gaps) >= 3 and min(gaps) > _LOOKAHEAD:
+            message = "The model sees the tokens that it should predict: sequences that begin with the same token get"
+            return "error", f"{message} different scores at that first position.", mask
+        along, across = ([batch.get(name, 0.0) for batch in batches] for name in ("repeats_in_time", "repeats_across"))
+        if shifts == {1} and all(b > a for a, b in zip(along, across, strict=True)) and sum(across) > 1.6 * sum(along):
+            message = "The text seems to run across the batch: pairs of tokens recur far more between neighbouring"
+            return (
+                "warning",
+                f"{message} sequences than along one. So a label is not the next token of the text.",
+                "Check the view or reshape that cuts the text into batches: it may need a transpose.",
+            )
         sequences = sum(batch.get("sequences", 0) for batch in batches)
         if shifts != {1} or sequences < _LEAST_SEQUENCES:
             return None
@@ -86,5 +101,5 @@ class LabelLeakage(Rule):
             f"The model sees the tokens that it should predict. Its loss is {earlier:.2g} where the next "
             "token is in the "
             f"input, but {last:.2g} at the last position, where it is not.",
-            "Give attention a causal mask (is_causal=True), and let no other layer look ahead.",
+            mask,
         )

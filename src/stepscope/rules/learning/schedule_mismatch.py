@@ -3,7 +3,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from stepscope.rules.causes import SYMPTOMS
-from stepscope.rules.finding import Finding
+from stepscope.rules.finding import Finding, Severity
 from stepscope.rules.rule import NoData, Rule
 from stepscope.store.tables import Event, Tables
 
@@ -61,11 +61,12 @@ class ScheduleMismatch(Rule):
             event = state.latest
             if event.data["steps"] >= _LEAST_STEPS and (told := _too_fast(state) or _too_slow(state) or _never(state)):
                 step = event.data["since"]
+                severity: Severity = "error" if (event.data["lr"] or 0) < 1e-6 * state.peak else "warning"
                 evidence = {key: event.data[key] for key in ("position", "horizon", "steps", "lr")}
                 evidence |= {"worker": event.worker, "attempt": event.attempt}
                 found.append(
                     self.finding(
-                        "warning", step, event.subject, message=told[0], fix=told[1], where=event.where, **evidence
+                        severity, step, event.subject, message=told[0], fix=told[1], where=event.where, **evidence
                     )
                 )
         return found

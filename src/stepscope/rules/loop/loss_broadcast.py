@@ -29,7 +29,7 @@ class LossBroadcast(Rule):
 
     def __post_init__(self) -> None:
         self._seen = False
-        self._found: dict[tuple[str, int, str | None], tuple[Event, tuple[int, ...]]] = {}
+        self._found: dict[tuple[str, int], tuple[Event, tuple[int, ...]]] = {}
 
     def observe(self, new: Tables) -> None:
         self._seen = self._seen or bool(new.losses)
@@ -38,7 +38,7 @@ class LossBroadcast(Rule):
             if event.kind == "broadcast" or (event.subject in _ELEMENTWISE and len(own) != len(other)):
                 shape = tuple(map(max, itertools.zip_longest(own[::-1], other[::-1], fillvalue=1)))[::-1]
                 if math.prod(shape) > max(math.prod(own), math.prod(other)):
-                    self._found.setdefault((event.worker, event.attempt, event.where), (event, shape))
+                    self._found.setdefault((event.worker, event.attempt), (event, shape))
 
     def findings(self) -> list[Finding]:
         if not self._seen and not self._found:

@@ -79,6 +79,8 @@ def _interpret(facts: dict[str, Any]) -> tuple[Severity, str, str]:
             f"{facts['optimizer']} holds {facts['held_but_unused']} tensors that the model no longer has.",
             "Build the optimizer last, after any layer is replaced and the model is wrapped.",
         )
+    if facts.get("held_twice") and not (facts["in_eval_mode"] or facts["loaded"]):
+        return "error", "This optimizer holds the same parameters as another.", "Give it this model's parameters."
     if facts.get("unfrozen"):
         return (
             "error",

@@ -10,6 +10,8 @@ from stepscope.rules.rule import NoData, Rule
 from stepscope.store.tables import Event, Tables
 
 _TAKE_LOG_PROBABILITIES = ("nll_loss", "kl_div", "ctc_loss")
+_RANGES = {"Softmax": (0, 1), "Sigmoid": (0, 1), "Tanh": (-1, 1)}
+_BEYOND = 0.4  # Noise may take a target a little out of the range.
 _ROUNDING = 0.02  # Of a row's sum in bfloat16.
 
 
@@ -21,7 +23,7 @@ class WrongLossInput(Rule):
     badly calibrated. Logits in `nll_loss` give a loss with no lower bound, and the weights grow without end.
 
     **Fix.** `cross_entropy` and `binary_cross_entropy_with_logits` take raw logits. `nll_loss`, `kl_div` and
-    `ctc_loss` take the output of `log_softmax`.
+    `ctc_loss` take the output of `log_softmax`. A regression needs a last layer that can reach its targets.
 
     **What can fool it.** Only PyTorch's own loss functions are seen, and not inside compiled code. A
     `log_softmax` before `cross_entropy` changes nothing, and is not reported.
@@ -98,6 +100,18 @@ def _fault(facts: dict[str, Any], values: dict[str, float]) -> tuple[str, str, d
             f"Remove the {producer.lower()} before the loss, and pass the raw logits.",
             {},
         )
+    if producer in _RANGES and "target_min" in values:
+        (least, most), low, high = _RANGES[producer], values["target_min"], values["target_max"]
+        # A softmax over the last axis can add up to one for each row of a sample.
+        rows = math.prod(facts["input_shape"][1:]) / min(facts["input_shape"][1:] or [1])
+        too_much = producer == "Softmax" and values["target_sum"] > 2 * rows
+        if too_much or low < least - _BEYOND or high > most + _BEYOND:
+            targets = f"add up to {values['target_sum']:.3g}" if too_much else f"range from {low:.3g} to {high:.3g}"
+            return (
+                f"The prediction comes out of a {producer.lower()}, so it cannot reach the targets, which {targets}.",
+                f"Remove the {producer.lower()} after the last layer, or scale the targets into its range.",
+                {},
+            )
     # Unreduced, nll_loss is also a way to pick each row's target, as in a focal loss.
     picks = function == "nll_loss" and facts["reduction"] == "none" and not facts["is_the_loss"]
     if function in _TAKE_LOG_PROBABILITIES and high > 1e-3 and not picks:

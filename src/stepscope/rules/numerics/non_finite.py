@@ -168,7 +168,7 @@ class NonFinite(Rule):
             step,
             facts.get("layer") or "loss",
             message=message + (" The loss scaler skipped the update." if survived else ""),
-            fix=fix + (" stepscope.open().scene() has the batch and the weights." if facts.get("scene") else ""),
+            fix=fix + (" In Python, the run's scene() has the batch and the weights." if facts.get("scene") else ""),
             where=where if isinstance(where, str) else None,
             worker=worker,
             attempt=attempt,
@@ -184,7 +184,7 @@ class NonFinite(Rule):
 def _tell(facts: dict[str, Any]) -> tuple[str, str]:
     phase, layer, operator = facts["phase"], facts.get("layer"), facts.get("operator")
     place = "a layer that could not be seen" if layer is None else spoken(layer)
-    place += f" ({facts['type']})" if facts.get("type") else ""
+    place += f" ({facts['type']})" if facts.get("type", layer) != layer else ""
     message, fix = _TELLING[phase]
     if phase == "optimizer" and facts.get("dtype") == "float16":
         fix = "Keep the weights in float32 and use autocast: in float16, Adam's eps rounds to 0. Or set eps=1e-4."
@@ -198,6 +198,11 @@ def _tell(facts: dict[str, Any]) -> tuple[str, str]:
     ranges = " and ".join(f"{low:.3g} to {high:.3g}" for low, high in (facts.get("operands") or ())[:2])
     given = "a row that is all -inf" if facts.get("after_mask") else ranges and f"finite values ({ranges})"
     message = f"`{operator}` {place} made NaN or inf{f' of {given}' if given else ''}."
+    if operator in ("sqrt", "log", "rsqrt") and facts.get("operands") and facts["operands"][0][0] < -1e-3:
+        return (
+            message,
+            f"`{operator}` is given negative values. Check the formula, or make them positive by exp or softplus.",
+        )
     if facts.get("after_mask"):
         return message, _MASKED
     if facts.get("dtype") == "float16" and operator not in _BY_OPERATOR:

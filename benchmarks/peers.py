@@ -60,8 +60,8 @@ def measure(peer, workload, rounds):
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         plain, watched = Training(workload).step, globals()[peer](Training(workload), folder)
         sides = {"plain": lambda: cpu_seconds(plain), "watched": lambda: cpu_seconds(watched)}
-        alternate(sides, 1, 2)
-        return [with_background(sides, 4, 4) for _ in range(rounds)]
+        alternate(sides, 1, 1)
+        return [with_background(sides, 2, 2) for _ in range(rounds)]
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ def steady(quick):
 
     rows = [("Default settings", "Plain step", "Added", "Added, as a share")]
     for name in _WORKLOADS[: 1 if quick else None]:
-        rounds = step_cost.added_time(name, *((2, 0.1) if quick else (15, 1.5 if name == "MLP" else 4)))
+        rounds = step_cost.added_time(name, *((2, 0.1) if quick else (15, 1.0 if name == "MLP" else 2.0)))
         plain, share = (
             Figure.of([r["plain"] for r in rounds]),
             Figure.of([r["watched"] / r["plain"] - 1 for r in rounds]),
@@ -56,7 +56,7 @@ def sampled(quick):
     for peer, title in ({"tensorboard": _PEERS["tensorboard"]} if quick else _PEERS).items():
         python, cells = _SMDEBUG_PYTHON if peer == "smdebug" else sys.executable, []
         for name, own in zip(names, ours, strict=True):
-            command = [python, _HERE / "peers.py", peer, name, "2" if quick else "5"]
+            command = [python, _HERE / "peers.py", peer, name, "2" if quick else "3"]
             lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
             theirs = added(json.loads(next(line for line in lines if line.startswith("[{"))))
             cells.append(f"{theirs.text(' ms', 1e3, 0)}, {theirs.median / own.median:.1f}×")
@@ -78,16 +78,16 @@ def saving(quick):
 def job(quick):
     import job_cost
 
-    short = job_cost.pairs(2 if quick else 7, 50 if quick else 1000)
+    short = job_cost.pairs(2 if quick else 5, 50 if quick else 1000)
     rows = [("A whole job", "Measured")]
     for title, key in (("Added before the first step ends", "start"), ("Added at exit, after 1,000 steps", "exit")):
         rows.append((title, Figure.of([watched[key] - plain[key] for plain, watched in short]).text(" s")))
     if not quick:
-        long = job_cost.pairs(3, 100_000, layers=3)
+        long = job_cost.pairs(2, 100_000, layers=3)
         for title, place in (("10,000", 1), ("100,000", -1)):
             more = Figure.of([watched["memory"][place] - plain["memory"][place] for plain, watched in long])
             rows.append((f"Memory added after {title} steps", more.text(" MB", 1e-6, 1)))
-        for title, jobs in (("the MLP", job_cost.pairs(3, 8000)), ("thousands of steps a second", long)):
+        for title, jobs in (("the MLP", job_cost.pairs(2, 6000)), ("thousands of steps a second", long)):
             share = Figure.of([watched["supervisor"] for _, watched in jobs])
             rows.append((f"Supervisor, of a core, on {title}", share.text("%", 100, 1)))
     table(*rows)
@@ -99,7 +99,7 @@ def reading(quick):
     rows = [("Steps", "Layers", "Workers", "Open, read the loss", "Rules and report", "Report", "Peak memory", "Spike")]
     sizes = [(100_000, 10, 1), (1_000_000, 10, 1), (100_000, 100, 1), (100_000, 10, 10)]
     for size in [(3000, 2, 1)] if quick else sizes:
-        rounds = reading_cost.measure(*size, 2 if quick else 5)
+        rounds = reading_cost.measure(*size, 2 if quick else 3)
         times = [Figure.of([r[key] for r in rounds]).text(" s") for key in ("open", "report")]
         last = rounds[-1]
         cells = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import re
 from functools import cached_property
 from typing import NamedTuple
 
@@ -29,6 +30,12 @@ _EXPECTED = {
 class Verdict(NamedTuple):
     tone: str  # A severity, "clear" or "unknown".
     text: str
+
+
+def _short(source: str) -> str:
+    """An evaluation's split if that is known, and else its line."""
+    split = re.search(r"\(([a-z]+)\)", source)
+    return split[1] if split else f"line {source.partition(' (')[0].rpartition(':')[2]}"
 
 
 class Overview:
@@ -105,7 +112,7 @@ class Overview:
             parts.append(f"{wording.figure(losses.iloc[0])} → {wording.figure(last)} in training")
         if len(evaluations):
             latest = evaluations[evaluations["x"] == evaluations["x"].max()].iloc[:2]
-            names = [f" at {source}" if len(latest) > 1 else "" for source in latest["source"]]
+            names = [f" ({_short(source)})" if len(latest) > 1 else "" for source in latest["source"]]
             figures = [wording.figure(loss) + name for loss, name in zip(latest["loss"], names, strict=True)]
             parts.append(f"last evaluation {' and '.join(figures)}")
         return ", ".join(parts) or None

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from stepscope.probe.torch.calls import ModelCall
+from stepscope.probe.torch.loss_inputs import LOSS_FUNCTIONS
 from stepscope.probe.torch.models import Models
 from stepscope.probe.torch.randomness import set_random_state
 from stepscope.probe.torch.taint import Birth, Taint
@@ -71,7 +72,7 @@ class Replay:
         if isinstance(function, ModelCall):
             set_random_state(function.random_state)
             function = function.plain_module()
-        self._taint.line = call.line
+        self._taint.line, self._taint.function = call.line, LOSS_FUNCTIONS.get(id(function))
         args, kwargs = self._filled(call.args), self._filled(call.kwargs)
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(call.grad and self._backward))

@@ -49,6 +49,7 @@ class Taint(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.layers: list[Layer | None] = []
         self.line: str | None = None  # Of the taped call under way.
+        self.function: str | None = None  # Its name, if it is one of torch's losses, whose insides mean nothing.
         self._births: dict[int, Birth] = {}  # By storage, which views and saved tensors share.
         self._sites: dict[int, tuple[Layer | None, str | None]] = {}  # By the sequence number of an autograd node.
 
@@ -83,7 +84,15 @@ class Taint(TorchDispatchMode):
                 asked_for or (bool(sources) and node is None and name != "nll_loss_forward")
             )
             finite = tuple(span for _, span in inputs if not _is_spoiled(span))[:3]
-            born = Birth(name, *site, node is not None, is_mask, bool(sources), str(output.dtype)[6:], finite)
+            born = Birth(
+                (node is None and self.function) or name,
+                *site,
+                node is not None,
+                is_mask,
+                bool(sources),
+                str(output.dtype)[6:],
+                finite,
+            )
             self._births[_storage(output)] = blamed[0] if blamed else born
         for output in parts_of(result):
             if isinstance(output, Tensor) and not func._schema.is_mutable and not _is_spoiled(value_range(output)):

@@ -22,7 +22,7 @@ def test_a_layer_that_has_only_a_number_is_called_a_layer():
 
 def test_the_operator_is_named_with_its_operands_and_its_own_fix():
     (finding,) = judge(non_finite(operator="log", operands=[[0.0, 1.0]])).findings
-    assert finding.message.startswith("`log` in block.2 made NaN or inf of finite values (0 to 1).")
+    assert finding.message.startswith("log() in block.2 made NaN or inf of finite values (0 to 1).")
     assert "log_softmax" in finding.fix
 
 

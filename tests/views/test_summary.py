@@ -45,7 +45,7 @@ def test_the_summary_tells_what_where_and_the_fix():
         "        backward().",
         "Loss    2.31 → 2.3 in training",
         "Time    10 ms a step: backward 40%, forward 30%, data 10%, optimizer 10%",
-        "Cost    0 ms in all; 0 ms a step (0.0%) in the second half",
+        "Cost    0 ms in all, within the second set aside for the first steps",
         "Unseen  activations, gradients, weights",
         "Report  run/report.html",
     ]

@@ -150,6 +150,8 @@ class Overview:
         writing = sum(record.background_cpu_seconds for record in self.workers) / workers
         total = float(steps["stepscope_ms"].sum()) / 1e3 / workers + writing
         text = f"{wording.duration(total)} in all"
+        if total < 1:  # A share of so short a run would say nothing of a long one.
+            return f"{text}, within the second set aside for the first steps"
         if self.steps < 40:
             return text
         late = self.curves.train.iloc[self.steps // 2 :]

@@ -14,7 +14,7 @@ _MASKED = "Check that every row has a position that is not masked, and that padd
 _BY_OPERATOR = {
     "log": "Use log_softmax or a with-logits loss, or clamp the argument away from 0.",
     "sqrt": (
-        "Add an epsilon under the root. Before a `where`, make the argument safe: its other branch is still derived."
+        "Add an epsilon under the root. Inside where(), make the argument safe: the other branch is still derived."
     ),
     "pow": "Keep the base away from 0, and from negative values, where the exponent is a fraction.",
     "div": "Add an epsilon to the divisor, or clamp it away from 0.",
@@ -58,7 +58,7 @@ _TELLING = {
     ),
     "backward": (
         "The loss was finite, but the backward pass made NaN or inf gradients, first in {layer}.",
-        "Look just after that layer for a root, power or log at zero, or a `where` that hides an unsafe branch. "
+        "Look just after that layer for a root, power or log at zero, or a where() that hides an unsafe branch. "
         "Add an epsilon, or make the input safe first.",
     ),
     "forward or loss": (
@@ -192,16 +192,16 @@ def _tell(facts: dict[str, Any]) -> tuple[str, str]:
         return message.format(layer=place), fix
     place = f"in {place}" if layer else "in the loss"
     if phase == "backward":
-        return f"The loss was finite, but the gradient of `{operator}` {place} is NaN or inf.", _BY_OPERATOR.get(
+        return f"The loss was finite, but the gradient of {operator}() {place} is NaN or inf.", _BY_OPERATOR.get(
             operator, fix
         )
     ranges = " and ".join(f"{low:.3g} to {high:.3g}" for low, high in (facts.get("operands") or ())[:2])
     given = "a row that is all -inf" if facts.get("after_mask") else ranges and f"finite values ({ranges})"
-    message = f"`{operator}` {place} made NaN or inf{f' of {given}' if given else ''}."
+    message = f"{operator}() {place} made NaN or inf{f' of {given}' if given else ''}."
     if operator in ("sqrt", "log", "rsqrt") and facts.get("operands") and facts["operands"][0][0] < -1e-3:
         return (
             message,
-            f"`{operator}` is given negative values. Check the formula, or make them positive by exp or softplus.",
+            f"{operator}() is given negative values. Check the formula, or make them positive by exp or softplus.",
         )
     if facts.get("after_mask"):
         return message, _MASKED

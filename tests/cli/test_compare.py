@@ -35,6 +35,7 @@ def compared(command):
 def test_twins_agree_even_in_their_nans(compared):
     facts, text = compared(*[[*training(), rows.step(10, math.nan)]] * 2)
     assert facts["parting"]["first"] is None and not any(facts["differences"].values())
+    assert text.count("loss 1 → NaN in training") == 2
     assert "agree in the 11 steps" in text and "3 steps sampled in both" in text
 
 

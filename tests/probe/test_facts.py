@@ -133,3 +133,23 @@ class Reseeding(Drawing):
 )
 def test_a_generator_counts_only_if_fetching_draws_from_it_unseeded(dataset, name):
     assert shared_generator(dataset) == name
+
+
+def test_odd_shapes_and_calls_switch_nothing_off():
+    class Transposing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = nn.Embedding(9, 9)
+
+        def forward(self, tokens):
+            scores = self.embed(tokens)
+            scores[:0].softmax(-1)
+            return scores.permute(1, 2, 0)
+
+    def train():
+        model, tokens = Transposing(), torch.randint(9, (5, 7))
+        model.load_state_dict(strict=False, state_dict={})
+        return fit(model, feed=[(tokens, tokens.T)] * 3)
+
+    watched = record(train)
+    assert watched.steps()["loss"].tolist() == watched.result

@@ -130,7 +130,7 @@ def test_an_exception_in_a_hook_is_contained(name, plain, monkeypatch, capsys):
     overview = Overview(store, diagnose(store))
     assert overview.disabled == {hook.feature: "RuntimeError: injected"}
     if hook.feature not in ("steps", "PyTorch", "the run", "the end of the run"):
-        assert overview.steps >= 6
+        assert overview.steps >= 5  # Those of the optimizer.
 
 
 def test_the_report_names_what_was_switched_off(monkeypatch):

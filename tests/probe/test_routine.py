@@ -23,7 +23,7 @@ ODDITIES = [
     "evaluate", "evaluate in the middle", "accumulate", "no zero_grad", "zero in place", "no step", "step twice",
     "discard", "clip late", "clip twice", "clip part", "nan input", "nan backward", "spike", "other line", "closure",
     "forward raises", "backward raises", "eval mode", "second optimizer", "teacher", "stop after forward",
-    "stop after backward", "trace",
+    "stop after backward", "trace", "new optimizer",
 ]  # fmt: skip
 
 
@@ -38,6 +38,8 @@ def train(oddities, clip, with_loader):
     for number, (batch, targets) in enumerate(feed if with_loader else list(feed)):
         odd = oddities.get(number)
         model.train(odd != "eval mode")
+        if odd == "new optimizer":
+            optimizer = torch.optim.SGD(model.parameters(), 0.03)
         if odd != "no zero_grad":
             optimizer.zero_grad(set_to_none=odd != "zero in place")
         if odd in ("evaluate", "teacher"):

@@ -18,7 +18,12 @@ _POSITIONS = 32
 
 def of_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     given = [readable(arg) for arg in args[:2] if isinstance(arg, Tensor)]
-    if not given or given[0] is None or given[0].dim() < 3:
+    if (
+        not given
+        or given[0] is None
+        or given[0].dim() < 3
+        or not all(arg.numel() for arg in args[:2] if isinstance(arg, Tensor))
+    ):
         return None
     if id(func) != FUSED:
         return _first(given[0])[..., :_POSITIONS, :].float().amax(-1)  # The largest of a row is never a mask.
@@ -31,7 +36,7 @@ def of_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ten
 def of_module(module: nn.MultiheadAttention, args: tuple[Any, ...]) -> Tensor | None:
     weight = module._parameters.get("in_proj_weight")
     given = [readable(value) for value in (weight, *args[:2]) if isinstance(value, Tensor)]
-    if len(given) < 3 or given[0] is None or given[1] is None or given[2] is None:
+    if len(given) < 3 or given[0] is None or given[1] is None or given[2] is None or not args[0].numel():
         return None
     sides = []
     for values, part in zip((given[1], given[2]), given[0].chunk(3)):

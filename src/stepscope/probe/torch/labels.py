@@ -23,6 +23,7 @@ _ROWS = 256
 _SEQUENCES = 32
 _FEATURES = 256
 _SCORES = 64
+_ELEMENTS = 1 << 20
 
 Facts = dict[str, Any]
 
@@ -42,7 +43,7 @@ def describe_labels(call: LossCall, first_input: Tensor | None, courier: Courier
     classes = 0
     if call.function in ("cross_entropy", "nll_loss") and scores.dim() == labels.dim() + 1:
         classes = scores.shape[1]
-        is_text = inputs is not None and inputs.dim() == 2 and not inputs.is_floating_point()
+        is_text = inputs is not None and inputs.dim() == 2 and inputs.shape[1] != 2 and not inputs.is_floating_point()
         if inputs is not None and is_text and labels.numel() == inputs[:, :-1].numel():
             inputs = inputs[:, :-1]  # The script has shifted its labels, and dropped the last position.
         if inputs is not None and is_text and inputs.numel() == labels.numel() and scores.dim() <= 3:
@@ -84,10 +85,13 @@ def _take_sequences(take: Callable[[str, Tensor], None], tokens: Tensor, labels:
     take("tokens", tokens[:_SEQUENCES, :_ROWS])
     take("targets", labels[:_SEQUENCES, :_ROWS])
     scores = scores.unflatten(0, tokens.shape) if scores.dim() == 2 else scores
+    if scores.shape[:2] != tokens.shape:
+        return
+    rows = max(min(_SEQUENCES, _ELEMENTS // (3 * scores.shape[2])), 4)
     for axis, (own_scores, own_labels) in enumerate([(scores.transpose(0, 1), labels.T), (scores, labels)]):
         if own_labels.shape[1] >= 4:
             # The last three positions. Only the very last one's answer is nowhere in the input.
-            late, wanted = own_scores[:_SEQUENCES, -3:].float().log_softmax(-1), own_labels[:_SEQUENCES, -3:, None]
+            late, wanted = own_scores[:rows, -3:].float().log_softmax(-1), own_labels[:rows, -3:, None]
             losses = -late.gather(-1, wanted.clamp(0, late.shape[-1] - 1))
             take(f"opening{axis}", own_scores[:_SEQUENCES, 0, :_SCORES])
             take(f"losses{axis}", losses.where(wanted >= 0, torch.nan)[..., 0])

@@ -23,6 +23,8 @@ from stepscope.probe.torch.tracker import FAILED, Tracker
 # While Dynamo traces, this is true, and each wrapper is just a call of what it wraps.
 _is_traced = torch.compiler.is_dynamo_compiling
 
+_COLD_CACHES = 6  # In a real step a call takes about this many times as long as in a tight loop.
+
 
 class Patches:
     def __init__(self, recorder: Recorder) -> None:
@@ -267,4 +269,4 @@ def _time_one_pass() -> float:
     def outer(*args: Any, **kwargs: Any) -> None:
         return None if _is_traced() else inner(*args, **kwargs)
 
-    return min(timeit.repeat(lambda: outer(None, None), number=100, repeat=3)) / 100
+    return min(timeit.repeat(lambda: outer(None, None), number=100, repeat=3)) / 100 * _COLD_CACHES

@@ -130,7 +130,7 @@ class Routine:
 
     def enter_module(self, module: nn.Module, args: Any, kwargs: Any) -> ModelCall | None:
         started = perf_counter()
-        same = self.stage == _BETWEEN and module is self._module() and module.training
+        same = self.stage == _BETWEEN and module is self._module() and module.training and self._optimizer() is not None
         if not (same and torch.is_grad_enabled() and is_eager()):
             self.end()
             return None
@@ -169,12 +169,13 @@ class Routine:
 
     def after_backward(self) -> None:
         started, place, self.stage = perf_counter(), self._place or 0, _BACKED
-        self._witness = None if self._updater.parameters()[place].grad is None else (self._updater, place)
+        held = self._updater.parameters()
+        self._witness = (self._updater, place) if place < len(held) and held[place].grad is not None else None
         self.switch(started, OTHER)
 
     def before_clip(self, parameters: list[Tensor], norm: object) -> bool:
         started, held = perf_counter(), self._updater.parameters()
-        same = len(parameters) == len(held) and parameters[0] is held[0] and parameters[-1] is held[-1]
+        same = len(parameters) == len(held) > 0 and parameters[0] is held[0] and parameters[-1] is held[-1]
         if self.stage == _BACKED and self._norm is None and same and type(norm) is Tensor and norm.is_cpu:
             value = norm.item()
             if 0 < value < math.inf:

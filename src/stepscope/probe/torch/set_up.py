@@ -6,6 +6,7 @@ A patch calls one of these methods after the script's call has succeeded, with t
 from __future__ import annotations
 
 import gc
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -41,7 +42,8 @@ class SetUp:
 
     @_door
     def model_loaded(self, values: tuple[Any, ...], result: object) -> None:
-        self._checks.model_state.loaded(values[0], values[1], result)
+        given = next((value for value in values[1:] if isinstance(value, Mapping)), {})
+        self._checks.model_state.loaded(values[0], given, result)
 
     @_door
     def model_replicated(self, values: tuple[Any, ...], result: object) -> None:

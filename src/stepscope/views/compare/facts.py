@@ -32,7 +32,7 @@ def compare(a: Overview, b: Overview, tolerance: float) -> Comparison:
     differences = {topic: _pairs(read(a), read(b)) for topic, read in {**topics, "findings": _findings}.items()}
     return Comparison(
         runs={
-            side: {"path": str(run.store.folder), "status": run.status.detail, "steps": run.steps}
+            side: {"path": str(run.store.folder), "status": run.status.detail, "steps": run.steps, "loss": run.loss}
             for side, run in (("a", a), ("b", b))
         },
         differences={

@@ -37,6 +37,7 @@ def lines(comparison: Comparison, width: int) -> list[Text]:
         about = f"{run['path']} · {run['status']} · {wording.count(run['steps'], 'step')}"
         for number, line in enumerate(_wrapped(about, width - 3)):
             shown.append(Text.assemble(("   " if number else f"{side.upper()}  ", "bold"), line))
+        shown += [Text(f"   {line}") for line in (_wrapped(f"loss {run['loss']}", width - 3) if run["loss"] else ())]
     verdict, *details = _parting(comparison.parting)
     shown += [Text(), *(Text(line, "bold") for line in _wrapped(verdict, width))]
     shown += [Text(f"  {line}") for detail in details for line in _wrapped(detail, width - 2)]

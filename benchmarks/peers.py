@@ -19,7 +19,9 @@ def smdebug(training, folder):
 
     reductions = smd.ReductionConfig(reductions=["min", "max", "mean"], norms=["l2"])
     config = smd.SaveConfig(save_interval=1)
-    hook = smd.Hook(folder, save_config=config, reduction_config=reductions, save_all=True)
+    # With save_all it would take each layer's inputs too, and crash on the token ids.
+    chosen = {"include_collections": ["weights", "biases", "gradients", "default"], "include_regex": ["_output_0$"]}
+    hook = smd.Hook(folder, save_config=config, reduction_config=reductions, **chosen)
     hook.register_module(training.model)
     return training.step
 

@@ -49,6 +49,8 @@ def _gpt():
 
 def _stack(depth):
     layers = [nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(depth)]
+    for layer in layers:
+        nn.init.orthogonal_(layer[0].weight)  # Or the gradients would underflow, which takes a slower path.
     return nn.Sequential(*layers), torch.randn(64, 64), torch.randint(10, (64,))
 
 

@@ -40,7 +40,9 @@ def _rows(numbers, steps, layers, random):
     for step, noise in zip(numbers, random.random((len(numbers), 8)).tolist(), strict=True):
         loss = SPIKE if step == steps * 2 // 3 else 2 - step / steps + noise[0] / 10
         vitals = ("Net", "long.py:9", loss, False, 1e-3, noise[1], None, False, 1, None)
-        rows["steps"].append(StepRow("train", step, step, step / 100, *vitals, sum(noise[2:]), *noise[2:]))
+        rows["steps"].append(
+            StepRow("train", step, step, step / 100, *vitals, sum(noise[2:]), *noise[2:6], 0.0, *noise[6:])
+        )
         rows["scalars"].append(ScalarRow("train", step, step / 100, "loss@long.py:9", loss))
         for layer in range(layers if step % 256 == 0 else 0):
             for kind in ("weight", "gradient", "update", "activation"):

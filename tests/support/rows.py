@@ -8,7 +8,7 @@ import numpy as np
 from stepscope.format import histogram, journal
 from stepscope.format.layout import Manifest, create_run
 from stepscope.format.processes import ProcessRecord
-from stepscope.format.rows import TABLES, EventRow, StatRow, StepRow
+from stepscope.format.rows import TABLES, EventRow, SpanRow, StackRow, StatRow, StepRow
 from stepscope.format.settings import Settings
 from stepscope.rules.engine import Engine
 from stepscope.rules.registry import configured_rules
@@ -17,7 +17,7 @@ from stepscope.store.tables import Tables
 
 _STEP = StepRow(
     "train", 0, 0, 0.0, "Net", "train.py:9", 1.0, False, 0.01, 1.0, None, False, 1, None,
-    10.0, 1.0, 3.0, 4.0, 1.0, 1.0, 0.0,
+    10.0, 1.0, 3.0, 4.0, 1.0, 0.0, 1.0, 0.0,
 )  # fmt: skip
 _STAT = StatRow(
     mode="train", step=0, model="Net", kind="gradient", name="fc.weight", call=0, position=0, layer_type="Linear",
@@ -45,6 +45,15 @@ def stat(number, **columns):
 
 def event(kind, number=0, subject="", where="train.py:9", **data):
     return EventRow(number, 0.0, kind, subject, where, json.dumps(data))
+
+
+def span(kind, name, number=0, duration_ms=1.0, **columns):
+    return SpanRow(0, number, kind, name, "main", 0.0, duration_ms)._replace(**columns)
+
+
+def stack(function, where, ms=400.0, number=1, phase="other", **columns):
+    frames = ["<module> (train.py:30)", f"{function} ({where})"]
+    return StackRow(None, number, 0.0, "main", phase, ms, function, where, frames)._replace(**columns)
 
 
 def by_table(rows):

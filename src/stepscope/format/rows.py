@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-PHASES = ("data", "forward", "backward", "optimizer", "other", "stepscope")
+PHASES = ("data", "forward", "backward", "optimizer", "communication", "other", "stepscope")
 
 
 class StepRow(NamedTuple):
@@ -30,8 +30,12 @@ class StepRow(NamedTuple):
     forward_ms: float
     backward_ms: float
     optimizer_ms: float
+    communication_ms: float
     other_ms: float
     stepscope_ms: float
+    samples: int | None = None
+    tokens: int | None = None
+    profiled: bool = False
 
 
 class ScalarRow(NamedTuple):
@@ -79,6 +83,37 @@ class EventRow(NamedTuple):
     data: str
 
 
+class SpanRow(NamedTuple):
+    window: int | None
+    step: int
+    kind: str
+    name: str
+    lane: str
+    time: float
+    duration_ms: float
+    self_ms: float | None = None
+    cpu_ms: float | None = None
+    device_ms: float | None = None
+    wait_ms: float | None = None
+    overlap_ms: float | None = None
+    phase: str | None = None
+    module: str | None = None
+    shapes: str | None = None
+    bytes: int | None = None
+
+
+class StackRow(NamedTuple):
+    window: int | None
+    step: int
+    time: float
+    lane: str
+    phase: str
+    ms: float
+    function: str | None
+    where: str | None
+    frames: list[str]
+
+
 class SystemRow(NamedTuple):
     time: float
     host: str
@@ -99,6 +134,24 @@ class SystemRow(NamedTuple):
     gpu_percent: list[float] | None = None
     gpu_memory_used_bytes: list[float] | None = None
     gpu_memory_total_bytes: list[float] | None = None
+    gpu_job_memory_bytes: list[float] | None = None
+    gpu_power_watts: list[float] | None = None
+    gpu_power_limit_watts: list[float] | None = None
+    gpu_temperature_celsius: list[float] | None = None
+    gpu_throttle_reasons: list[str] | None = None
+    core_io_wait_percent: list[float] | None = None
+    cpu_throttled_percent: float | None = None
+    shared_memory_used_bytes: float | None = None
+    shared_memory_limit_bytes: float | None = None
+    swap_used_bytes: float | None = None
+    oom_kills: int | None = None
+    job_threads: int | None = None
+    job_read_bytes_per_s: float | None = None
+    job_write_bytes_per_s: float | None = None
+    process_pid: list[int] | None = None
+    process_name: list[str] | None = None
+    process_cpu_cores: list[float] | None = None
+    process_memory_bytes: list[float] | None = None
 
 
 Row = tuple[object, ...]
@@ -108,5 +161,7 @@ TABLES: dict[str, type[NamedTuple]] = {
     "scalars": ScalarRow,
     "stats": StatRow,
     "events": EventRow,
+    "spans": SpanRow,
+    "stacks": StackRow,
     "system": SystemRow,
 }

@@ -8,6 +8,7 @@ from typing import Any
 
 from stepscope.format.errors import StepscopeError, unknown_name
 from stepscope.format.notifying import Target, parse_targets
+from stepscope.format.profiling import WindowPlan, parse_plans
 from stepscope.format.saving import Selection, parse_selections
 
 
@@ -21,6 +22,10 @@ class Settings:
     save_every: int = 100
     disk_budget_gb: float = 2.0
     system_interval: float = 0.5
+    profile: list[Any] = field(default_factory=list)
+    auto_profile: bool = True
+    profiling: bool = True
+    stall_timeout: float = 0.0
     nan_replay: bool = True
     nan_scene: bool = True
     stop_on: list[str] = field(default_factory=list)
@@ -40,8 +45,10 @@ class Settings:
         self._need("disk_budget_gb", _within(self.disk_budget_gb, 1e-6, 1e9), "a number of gigabytes above 0")
         self.selections()
         self._need("system_interval", _within(self.system_interval, 0.1, 60), "from 0.1 to 60 (seconds)")
-        self._need("nan_replay", isinstance(self.nan_replay, bool), "true or false")
-        self._need("nan_scene", isinstance(self.nan_scene, bool), "true or false")
+        self.windows()
+        self._need("stall_timeout", _within(self.stall_timeout, 0, 1e7), "a number of seconds, or 0 for automatic")
+        for name in ("auto_profile", "profiling", "nan_replay", "nan_scene"):
+            self._need(name, isinstance(getattr(self, name), bool), "true or false")
         self._need("stop_on", _is_texts(self.stop_on), 'a list of rules or severities, such as ["non_finite"]')
         # Spelled one way, so that the probe can simply look for a name.
         names = (name.strip().lower().replace("-", "_") for name in self.stop_on)
@@ -58,6 +65,9 @@ class Settings:
 
     def selections(self) -> list[Selection]:
         return parse_selections(self.save, self.save_every)
+
+    def windows(self) -> list[WindowPlan]:
+        return parse_plans(self.profile)
 
     def targets(self) -> list[Target]:
         return parse_targets(self.notify)

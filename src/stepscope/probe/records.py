@@ -12,7 +12,7 @@ from stepscope.probe.values import Number
 if TYPE_CHECKING:
     from stepscope.probe.wishes import Wish
 
-DATA, FORWARD, BACKWARD, OPTIMIZER, OTHER, OURS = range(len(PHASES))
+DATA, FORWARD, BACKWARD, OPTIMIZER, COMMUNICATION, OTHER, OURS = range(len(PHASES))
 
 
 class Loss:
@@ -46,7 +46,7 @@ class Span:
     stretches: tuple[Stretch, ...] = ()
 
     def __init__(self) -> None:
-        self.seconds = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0]
+        self.seconds = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0]
         self.summaries: list[Summary] = []
         self.losses: list[Loss] = []  # One for each backward pass.
         self.facts: list[Callable[[int], None]] = []  # Called with the step number once the values are in.

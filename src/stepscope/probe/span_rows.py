@@ -11,6 +11,7 @@ from stepscope.format.rows import Row, ScalarRow, StepRow
 from stepscope.probe.records import Batch, Loss, Step
 from stepscope.probe.values import number
 
+Milliseconds = tuple[float, float, float, float, float, float, float, float]
 Tables = dict[str, list[Row]]
 
 
@@ -49,7 +50,7 @@ def of_routine_step(record: tuple[tuple[Any, ...], list[float], float], tables: 
     (index, end, model, site, loss, rate, norm), seconds, hidden = record
     ended = _wall_time(end)
     vitals = ("train", index, index, ended, model, site, loss, False, rate, norm, None, False, 1, None)
-    tables["steps"].append(vitals + _milliseconds(seconds, hidden))
+    tables["steps"].append((*vitals, *_milliseconds(seconds, hidden), None, None, False))
     tables["scalars"].append(("train", index, ended, f"loss@{site}", loss))
 
 
@@ -78,12 +79,15 @@ def _wall_time(moment: float) -> float:
     return time.time() - (time.perf_counter() - moment)
 
 
-def _milliseconds(seconds: list[float], hidden: float) -> tuple[float, float, float, float, float, float, float]:
+def _milliseconds(seconds: list[float], hidden: float) -> Milliseconds:
     """The duration, then each phase. Our untimed part is taken out of the phase that it mostly fell into."""
-    data, forward, backward, optimizer, other, ours = seconds
+    data, forward, backward, optimizer, communication, other, ours = seconds
     moved = min(hidden, forward)
     forward, ours = forward - moved, ours + moved
-    return sum(seconds) * 1e3, data * 1e3, forward * 1e3, backward * 1e3, optimizer * 1e3, other * 1e3, ours * 1e3
+    return (
+        sum(seconds) * 1e3, data * 1e3, forward * 1e3, backward * 1e3, optimizer * 1e3, communication * 1e3,
+        other * 1e3, ours * 1e3,
+    )  # fmt: skip
 
 
 def _by_site(losses: Sequence[Loss]) -> dict[str | None, float]:

@@ -37,6 +37,7 @@ class Rule(ABC):
     name: ClassVar[str]
     explains: ClassVar[tuple[str, ...]] = ()  # The rules whose later findings are this one's symptoms.
 
+    profile: ClassVar[str] = ""  # The kind of window that a live run opens, once, when this rule fires.
     opt_in: ClassVar[bool] = False  # Off until the settings have a table for it.
 
     def __init_subclass__(cls) -> None:

@@ -19,6 +19,7 @@ _TYPES = {
     str: pa.string(),
     list[int]: pa.list_(pa.int64()),
     list[float]: pa.list_(pa.float64()),
+    list[str]: pa.list_(pa.string()),
 }
 # Histograms are most of a run's values, and none counts past a sample's size.
 _NARROWED = {"histogram": pa.list_(pa.uint16())}
@@ -69,4 +70,10 @@ def _array(pieces: list[Any], kind: pa.DataType) -> pa.Array:
     try:
         return pa.array(values, kind)
     except UnicodeError:  # A file name that is not UTF-8 reaches Python with lone surrogates.
-        return pa.array([text and text.encode("utf-8", "replace").decode() for text in values], kind)
+        return pa.array(_encodable(values), kind)
+
+
+def _encodable(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_encodable(item) for item in value]
+    return value and value.encode("utf-8", "replace").decode()

@@ -31,6 +31,7 @@ class Event:
     subject: str
     where: str | None
     data: dict[str, Any]
+    time: float = 0.0
 
 
 class Steps(NamedTuple):
@@ -47,6 +48,16 @@ class Steps(NamedTuple):
     loss_scale: NDArray[np.float64]
     skipped: NDArray[np.bool_]
     non_finite: NDArray[np.bool_]
+    time: NDArray[np.float64]
+    forward_ms: NDArray[np.float64]
+    backward_ms: NDArray[np.float64]
+    optimizer_ms: NDArray[np.float64]
+    communication_ms: NDArray[np.float64]
+    other_ms: NDArray[np.float64]
+    memory_bytes: NDArray[np.float64]
+    samples: NDArray[np.float64]
+    tokens: NDArray[np.float64]
+    profiled: NDArray[np.bool_]
 
 
 class Tables:
@@ -54,6 +65,7 @@ class Tables:
 
     def __init__(self, arrow: Mapping[str, pa.Table]) -> None:
         self._arrow = arrow
+        self._rows: dict[str, list[dict[str, Any]]] = {}
 
     def __bool__(self) -> bool:
         return any(len(table) for table in self._arrow.values())
@@ -85,6 +97,12 @@ class Tables:
     @cached_property
     def system(self) -> pd.DataFrame:
         return self._frame("system")
+
+    def rows(self, table: str) -> list[dict[str, Any]]:
+        """A table's rows as dicts. For a few rows, far cheaper than a DataFrame. Do not change them."""
+        if table not in self._rows:
+            self._rows[table] = self._arrow[table].to_pylist() if self.has(table) else []
+        return self._rows[table]
 
     @cached_property
     def training(self) -> dict[Any, Steps]:
@@ -121,8 +139,7 @@ class Tables:
 
     @cached_property
     def _events(self) -> list[Event]:
-        rows = self._arrow["events"].drop_columns("time").to_pylist() if self.has("events") else []
-        return [Event(**{**row, "data": json.loads(row["data"])}) for row in rows]
+        return [Event(**{**row, "data": json.loads(row["data"])}) for row in self.rows("events")]
 
     def events(self, *kinds: str) -> list[Event]:
         return [event for event in self._events if event.kind in kinds]

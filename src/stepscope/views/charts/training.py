@@ -17,7 +17,7 @@ LOGGED_CHARTS = 24
 _EVALUATION_SETS = 5
 _PHASE_BARS = 120
 _PHASE_COLOURS = dict(
-    zip(PHASES, (style.ORANGE, style.BLUE, style.PURPLE, style.GREEN, style.GREY, style.PINK), strict=True)
+    zip(PHASES, (style.ORANGE, style.BLUE, style.PURPLE, style.GREEN, style.TEAL, style.GREY, style.PINK), strict=True)
 )
 
 

@@ -1,0 +1,1 @@
+"""Profiling windows, and what of them needs no framework."""

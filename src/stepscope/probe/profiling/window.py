@@ -1,0 +1,76 @@
+"""One open profiling window, and the interface of what fills it."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Any
+
+from stepscope.format.layout import RunFolder
+from stepscope.format.profiling import WindowPlan
+from stepscope.format.rows import Row
+from stepscope.probe.recorder import Recorder
+
+MOST_ROWS = 100_000
+MOST_FILE_BYTES = 50_000_000
+
+
+class Window:
+    def __init__(self, recorder: Recorder, number: int, plan: WindowPlan, step: int) -> None:
+        self.number = number
+        self.plan = plan
+        self.first_step = self.step = step  # `step` is the one under way.
+        self.start = time.time()
+        self.rows = 0
+        self.outcome = "done"  # Any other closes the window: "limit", "yielded" or "failed".
+        self.note: str | None = None
+        self.files: list[str] = []
+        self._recorder = recorder
+        self._file_bytes = 0
+
+    def give_up(self, outcome: str, note: str) -> None:
+        if self.outcome == "done":
+            self.outcome, self.note = outcome, note
+
+    def add(self, table: str, rows: list[Row]) -> None:
+        kept = rows[: MOST_ROWS - self.rows]
+        self.rows += len(kept)
+        if len(kept) < len(rows):
+            self.give_up("limit", f"it reached the limit of {MOST_ROWS:,} rows")
+        if kept:  # Counted as one, since a full queue would drop the steps that follow.
+            self._recorder.writer.defer(lambda rows, tables: tables[table].extend(rows), kept, 1)
+
+    def event(self, kind: str, subject: str, where: str | None, data: dict[str, Any]) -> None:
+        self._recorder.event(self.step, kind, subject, where, {"window": self.number, **data})
+
+    def new_file(self, suffix: str) -> Path:
+        """Where to write a profiler's own output. Hand it to `keep` afterwards."""
+        folder: RunFolder = self._recorder.folder
+        folder.profiles.mkdir(exist_ok=True)
+        name = f"{self._recorder.record.key}.{self.number}.{self.plan.kind}-{len(self.files)}{suffix}"
+        return folder.profiles / name
+
+    def keep(self, path: Path) -> None:
+        size = path.stat().st_size
+        if self._file_bytes + size > MOST_FILE_BYTES:
+            path.unlink()
+            self.give_up("limit", f"its files reached the limit of {MOST_FILE_BYTES // 10**6} MB")
+        else:
+            self._file_bytes += size
+            self.files.append(f"{path.parent.name}/{path.name}")
+
+
+class Collector:
+    """Fills windows of one kind, one at a time. Every method runs on the training thread, between two steps."""
+
+    slows_steps = False
+
+    def open(self, window: Window) -> None:
+        raise NotImplementedError
+
+    def tick(self, window: Window) -> None:
+        """A step or an evaluation batch has ended, and the window stays open."""
+
+    def close(self, window: Window) -> None:
+        """Undo all that `open` did, even if that failed half-way."""
+        raise NotImplementedError

@@ -1,6 +1,7 @@
 """In a container, the limits are the container's."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -83,18 +84,61 @@ def test_memory_is_measured_against_the_tightest_limit_without_page_cache(case):
     assert cgroup(membership, files).memory() == used_and_limit
 
 
-def sample_within(limits, monkeypatch):
+def sampler_within(limits, monkeypatch, pid=None):
     monkeypatch.setattr(system, "Cgroup", lambda: limits)
-    return system.System(RunFolder("."), os.getpid(), Faults(RunFolder("."))).sample()
+    monkeypatch.setattr(system, "SHORTEST_SECONDS", 0)
+    return system.System(RunFolder("."), pid or os.getpid(), Faults(RunFolder(".")))
 
 
 def test_a_sample_has_the_containers_limits(monkeypatch):
-    row = sample_within(cgroup(V2, {"cpu.max": "50000 100000", "memory.max": 1000, "memory.current": 10}), monkeypatch)
+    row = sampler_within(
+        cgroup(V2, {"cpu.max": "50000 100000", "memory.max": 1000, "memory.current": 10}), monkeypatch
+    ).sample()
     assert (row.cpu_limit, row.memory_used_bytes, row.memory_limit_bytes) == (0.5, 10, 1000)
 
 
 def test_limits_beyond_the_machine_give_way_to_the_machines(monkeypatch):
     files = {"cpu.max": "900000000 100000", "memory.max": 1 << 55, "memory.current": 10}
-    row = sample_within(cgroup(V2, files), monkeypatch)
+    row = sampler_within(cgroup(V2, files), monkeypatch).sample()
     assert row.cpu_limit <= os.cpu_count()
     assert row.memory_limit_bytes == system.psutil.virtual_memory().total
+
+
+THROTTLING_CASES = {
+    "v2": (V2, {"pod/job/cpu.max": "50000 100000"}, "pod/job/cpu.stat"),
+    "a tighter parent": (V2, {"pod/job/cpu.max": "400000 100000", "pod/cpu.max": "50000 100000"}, "pod/cpu.stat"),
+    "v1": (V1, quota_v1("pod/job", 50000), "cpu,cpuacct/pod/job/cpu.stat"),
+}
+
+
+@pytest.mark.parametrize("case", THROTTLING_CASES)
+def test_throttling_is_the_share_of_the_periods_since_the_last_sample(case, monkeypatch):
+    membership, files, counts = THROTTLING_CASES[case]
+    sampler, shares = sampler_within(cgroup(membership, files), monkeypatch), []
+    for periods, throttled in [(1000, 10), (1020, 25), (1020, 25)]:
+        write(f"cgroup/{counts}", f"nr_periods {periods}\nnr_throttled {throttled}\nthrottled_usec 5\n")
+        shares.append(sampler.sample().cpu_throttled_percent)
+    assert shares == [None, 75, 0]
+
+
+def test_without_a_quota_throttling_is_unknown(monkeypatch):
+    files = {"pod/job/cpu.max": "max 100000", "pod/job/cpu.stat": "nr_periods 0\nnr_throttled 0"}
+    sampler = sampler_within(cgroup(V2, files), monkeypatch)
+    assert [sampler.sample().cpu_throttled_percent for _ in range(2)] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("membership", "counts"),
+    [(V2, "pod/job/memory.events"), (V1, "memory/pod/job/memory.oom_control"), ("", "vmstat")],
+    ids=["v2", "v1", "the machine"],
+)
+def test_the_sample_after_the_jobs_death_shows_its_kill_and_no_earlier_one(membership, counts, monkeypatch):
+    monkeypatch.setattr(system, "MACHINE_COUNTERS", "cgroup/vmstat")
+    limits = cgroup(membership, {"vmstat": "oom_kill 50", counts: "oom_kill_disable 0\noom_kill 3"})
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as job:
+        sampler = sampler_within(limits, monkeypatch, job.pid)
+        assert sampler.sample().oom_kills == 0
+    write(f"cgroup/{counts}", "oom_kill_disable 0\noom_kill 4")
+    last = sampler.sample()
+    assert (last.oom_kills, last.job_cpu_cores, last.job_threads) == (1, None, None)
+    assert sampler_within(limits, monkeypatch, job.pid).sample().oom_kills is None

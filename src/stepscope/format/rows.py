@@ -152,6 +152,9 @@ class SystemRow(NamedTuple):
     process_name: list[str] | None = None
     process_cpu_cores: list[float] | None = None
     process_memory_bytes: list[float] | None = None
+    job_blocked_processes: int | None = None
+    disk_busy_percent: float | None = None
+    gpu_uuid: list[str] | None = None
 
 
 Row = tuple[object, ...]

@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import socket
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import psutil
 
 from stepscope.format.layout import RunFolder
 from stepscope.format.rows import SystemRow
 from stepscope.probe.faults import Faults, contained
+from stepscope.supervisor import kernel
 from stepscope.supervisor.cgroup import Cgroup
 from stepscope.supervisor.gpus import Gpus
+from stepscope.supervisor.job import Job
 
-_TREE_SECONDS = 2.0  # Finding a process's children means reading every process of the machine.
-_MEMORY_SHARE = 0.005  # Of a core.
+SHARED_MEMORY = "/dev/shm"
+MACHINE_COUNTERS = "/proc/vmstat"
+SHORTEST_SECONDS = 0.05  # The kernel counts time in hundredths of a second, so a shorter stretch has no rates.
+
+_LIMIT_SECONDS = 15.0  # A container can be resized while it runs.
+_SLOW_SECONDS = 3.0
+_LISTING_SHARE = 0.004  # Of a core.
+_LONGEST_LISTING_SECONDS = 60.0
+
+_Value = TypeVar("_Value")
 
 
 class System:
@@ -29,100 +41,135 @@ class System:
         self._folder = folder
         self._job_pid = job_pid
         self._host = socket.gethostname()
-        self._cgroup: Cgroup | None = None
+        self._tree: Job | None = None
+        self._pids: list[int] = []
+        self._kept: dict[str, tuple[float, Any]] = {}
         self._counters: dict[str, tuple[float, float]] = {}
         self._cores: list[Any] = []
-        self._tree: list[psutil.Process] = []
-        self._tree_read = -_TREE_SECONDS
-        self._cpu_seconds: dict[int, float] = {}
-        self._job_seconds = 0.0
-        self._next_memory = 0.0
+        self._periods: tuple[int, int] | None = None
+        self._sampled = -SHORTEST_SECONDS
+        self._too_soon = False
+        self._next_listing = 0.0
+        self._earlier_kills: int | None = None
 
     def sample(self) -> SystemRow:
+        self._too_soon = time.monotonic() - self._sampled < SHORTEST_SECONDS
+        if not self._too_soon:
+            self._sampled = time.monotonic()
         columns: dict[str, Any] = {}
-        for read in (self._cpu, self._memory, self._job, self._disk, self._network, self._gpu):
+        for read in (self._job, self._cpu, self._memory, self._kills, self._disk, self._network, self._gpu):
             columns.update(read() or {})
         return SystemRow(time.time(), self._host, **columns)
 
-    def _rate(self, counter: str, total: float) -> float | None:
+    def _rate(self, counter: str, total: float | None) -> float | None:
+        if total is None or self._too_soon:
+            return None
         now = time.monotonic()
         before, self._counters[counter] = self._counters.get(counter), (now, total)
         if before is None or total < before[1] or now <= before[0]:
             return None
         return round((total - before[1]) / (now - before[0]), 2)
 
+    def _every(self, seconds: float, name: str, read: Callable[[], _Value]) -> _Value:
+        """A figure that is dear and changes slowly is repeated between its readings."""
+        if name not in self._kept or time.monotonic() - self._kept[name][0] >= seconds:
+            self._kept[name] = time.monotonic(), read()
+        value: _Value = self._kept[name][1]
+        return value
+
     def _limits(self) -> Cgroup:
-        self._cgroup = self._cgroup or Cgroup()
-        return self._cgroup
+        return self._every(_LIMIT_SECONDS, "cgroup", Cgroup)
+
+    @contained("the job's share of the machine")
+    def _job(self) -> dict[str, Any]:
+        job = self._tree = self._tree or Job(self._folder, self._job_pid)
+        job.update()
+        running = job.running
+        self._pids = list(running)
+        if not running:
+            return {}
+        columns = {
+            "job_cpu_cores": self._rate("job", job.cpu_seconds),
+            "job_threads": sum(usage.threads for usage in running.values()),
+            "job_blocked_processes": sum(usage.blocked for usage in running.values()),
+            "job_read_bytes_per_s": self._rate("job read", job.read_bytes),
+            "job_write_bytes_per_s": self._rate("job write", job.written_bytes),
+        }
+        if time.monotonic() >= self._next_listing and not self._too_soon:
+            started = time.thread_time()
+            columns |= job.listing()
+            pause = (time.thread_time() - started) / _LISTING_SHARE
+            self._next_listing = time.monotonic() + min(pause, _LONGEST_LISTING_SECONDS)
+        return columns
 
     @contained("CPU use")
     def _cpu(self) -> dict[str, Any]:
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        columns: dict[str, Any] = {"cpu_limit": float(min(usable, self._limits().cpu_limit() or usable))}
+        if self._pids or "cores" not in self._kept:
+            self._every(_SLOW_SECONDS, "cores", lambda: kernel.usable_cores(self._pids))
+        usable, group = self._kept["cores"][1], self._limits()
+        columns: dict[str, Any] = {"cpu_limit": float(min(usable, group.cpu_limit() or usable))}
+        if self._too_soon:
+            return columns
+        if periods := group.throttling():
+            earlier, self._periods = self._periods or (math.inf, math.inf), periods
+            throttled, passed = periods[0] - earlier[0], periods[1] - earlier[1]
+            if 0 <= throttled <= passed:
+                columns["cpu_throttled_percent"] = round(100 * throttled / max(passed, 1), 1)
         before, self._cores = self._cores, psutil.cpu_times(percpu=True)
-        spent = [_difference(now, then) for now, then in zip(self._cores, before, strict=False)]
-        if spent and all(total > 0 for total, _, _ in spent):
-            cores = [round(100 * (1 - (idle + waiting) / total), 1) for total, idle, waiting in spent]
-            columns |= {"core_percent": cores, "cpu_percent": round(sum(cores) / len(cores), 1)}
+        if len(before) == len(self._cores):
+            spent = list(map(_shares, self._cores, before))
+            columns["core_percent"], columns["cpu_percent"] = _by_core([busy for busy, _ in spent])
             if hasattr(before[0], "iowait"):
-                columns["io_wait_percent"] = round(100 * sum(s[2] / s[0] for s in spent) / len(spent), 1)
+                columns["core_io_wait_percent"], columns["io_wait_percent"] = _by_core([wait for _, wait in spent])
         return columns
 
     @contained("memory use")
     def _memory(self) -> dict[str, Any]:
-        machine, group = psutil.virtual_memory(), self._limits().memory()
-        used, limit = (
-            group if group and group[1] < machine.total else (machine.total - machine.available, machine.total)
-        )
-        return {"memory_used_bytes": float(used), "memory_limit_bytes": float(limit)}
+        group, total = self._limits().memory(), self._every(_LIMIT_SECONDS, "memory", psutil.virtual_memory).total
+        used, limit = group if group and group[1] < total else (total - psutil.virtual_memory().available, total)
+        columns = {"memory_used_bytes": float(used), "memory_limit_bytes": float(limit)}
+        with contextlib.suppress(OSError):
+            if (shared := os.statvfs(SHARED_MEMORY)).f_blocks:  # Mounted without a size, it keeps no count.
+                columns["shared_memory_used_bytes"] = float((shared.f_blocks - shared.f_bfree) * shared.f_frsize)
+                columns["shared_memory_limit_bytes"] = float(shared.f_blocks * shared.f_frsize)
+        return columns | {"swap_used_bytes": self._every(_SLOW_SECONDS, "swap", kernel.swap_bytes)}
 
-    @contained("the job's share of the machine")
-    def _job(self) -> dict[str, Any]:
-        if time.monotonic() - self._tree_read >= _TREE_SECONDS:
-            self._tree_read = time.monotonic()
-            with contextlib.suppress(psutil.Error):
-                root = psutil.Process(self._job_pid)
-                self._tree = [p for p in (root, *root.children(recursive=True)) if p.pid != os.getpid()]
-        seconds = {}
-        for process in self._tree:
-            with contextlib.suppress(psutil.Error):
-                times = process.cpu_times()
-                seconds[process.pid] = times.user + times.system
-        self._job_seconds += sum(max(now - self._cpu_seconds.get(pid, now), 0) for pid, now in seconds.items())
-        self._cpu_seconds = seconds
-        if not seconds:
+    @contained("the count of out-of-memory kills")
+    def _kills(self) -> dict[str, Any]:
+        kills = self._limits().oom_kills()
+        if kills is None:
+            kills = kernel.counters(MACHINE_COUNTERS).get("oom_kill")
+        # Begun after the job's end, we cannot tell whose they are.
+        if self._earlier_kills is None and (self._pids or self._tree is None):
+            self._earlier_kills = kills
+        if kills is None or self._earlier_kills is None:
             return {}
-        return {"job_cpu_cores": self._rate("job", self._job_seconds), "job_memory_bytes": self._job_memory()}
-
-    def _job_memory(self) -> float | None:
-        """Forked workers share most of their pages. Counting those once is dear, so it is done less often."""
-        started, total = time.monotonic(), 0
-        if started < self._next_memory:
-            return None
-        for process in self._tree:
-            with contextlib.suppress(psutil.Error):
-                memory: Any = process.memory_full_info() if len(self._tree) > 1 else process.memory_info()
-                total += getattr(memory, "pss", memory.rss)
-        self._next_memory = started + min((time.monotonic() - started) / _MEMORY_SHARE, 60)
-        return float(total) or None
+        return {"oom_kills": max(kills - self._earlier_kills, 0)}
 
     @contained("disk use")
     def _disk(self) -> dict[str, Any]:
         columns: dict[str, Any] = {}
         with contextlib.suppress(OSError):
-            columns["disk_free_bytes"] = float(psutil.disk_usage(str(self._folder.path)).free)
-        with contextlib.suppress(OSError, NotImplementedError):  # Some sandboxes have no disk counters.
-            if counters := psutil.disk_io_counters():
-                columns["disk_read_bytes_per_s"] = self._rate("read", counters.read_bytes)
-                columns["disk_write_bytes_per_s"] = self._rate("write", counters.write_bytes)
+            space = self._every(_SLOW_SECONDS, "space", lambda: psutil.disk_usage(str(self._folder.path)))
+            columns["disk_free_bytes"] = float(space.free)
+        if disks := kernel.disks(self._every(_LIMIT_SECONDS, "disks", kernel.disk_names)):
+            columns["disk_read_bytes_per_s"] = self._rate("read", sum(disk.read_bytes for disk in disks.values()))
+            columns["disk_write_bytes_per_s"] = self._rate("write", sum(disk.written_bytes for disk in disks.values()))
+            busy = [self._rate(f"busy {name}", disk.busy_ms) for name, disk in disks.items()]
+            columns["disk_busy_percent"] = max(
+                (round(min(ms / 10, 100), 1) for ms in busy if ms is not None), default=None
+            )
         return columns
 
     @contained("network use")
     def _network(self) -> dict[str, Any]:
-        cards = [card for name, card in psutil.net_io_counters(pernic=True).items() if name not in ("lo", "lo0")]
+        cards = psutil.net_io_counters(pernic=True, nowrap=False)
+        outer = [card for name, card in cards.items() if name not in ("lo", "lo0")]
+        if not cards:  # Some sandboxes have no counters.
+            return {}
         return {
-            "network_received_bytes_per_s": self._rate("received", sum(card.bytes_recv for card in cards)),
-            "network_sent_bytes_per_s": self._rate("sent", sum(card.bytes_sent for card in cards)),
+            "network_received_bytes_per_s": self._rate("received", sum(card.bytes_recv for card in outer)),
+            "network_sent_bytes_per_s": self._rate("sent", sum(card.bytes_sent for card in outer)),
         }
 
     @contained("GPU use")
@@ -131,7 +178,14 @@ class System:
         return self.gpus.read()
 
 
-def _difference(now: Any, then: Any) -> tuple[float, float, float]:
-    """A core's total, idle and I/O wait time between two readings. Guest time is part of user time already."""
+def _shares(now: Any, then: Any) -> tuple[float, float]:
+    """The percent of the time between two readings that a core was busy, and that it waited for I/O."""
+    # Guest time is part of user time already.
     spent = {name: max(a - b, 0) for name, a, b in zip(now._fields, now, then, strict=True) if "guest" not in name}
-    return sum(spent.values()), spent["idle"], spent.get("iowait", 0.0)
+    total, waiting = sum(spent.values()) or math.nan, spent.get("iowait", 0.0)
+    return 100 * (1 - (spent["idle"] + waiting) / total), 100 * waiting / total
+
+
+def _by_core(percents: list[float]) -> tuple[list[float] | None, float | None]:
+    known = [percent for percent in percents if not math.isnan(percent)]
+    return ([round(percent, 1) for percent in percents], round(sum(known) / len(known), 1)) if known else (None, None)

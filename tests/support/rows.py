@@ -87,8 +87,8 @@ def stored_run(path, *flushes, name="train.py", command=("python", "train.py"), 
     return folder
 
 
-def add_worker(folder, worker, *flushes, attempt=0):
-    ProcessRecord("worker", worker, attempt, ended=time.time()).claim(folder)
+def add_worker(folder, worker, *flushes, attempt=0, role="worker"):
+    ProcessRecord(role, worker, attempt, ended=time.time()).claim(folder)
     frames = [journal.encode_frame(worker, attempt, by_table(rows)) for rows in (*flushes, [])]
     path = folder.live / f"{journal.segment_name(worker, attempt, 0)}{journal.SUFFIX}"
     path.write_bytes(b"".join(frames))

@@ -1,0 +1,1 @@
+"""What the profiling windows and the stack samples recorded, as tables."""

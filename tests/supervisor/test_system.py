@@ -116,6 +116,22 @@ def test_pages_that_workers_share_count_once_and_each_process_has_its_name(folde
     assert all(map(math.isnan, unnamed["process_cpu_cores"]))
 
 
+def test_only_the_threads_that_want_a_core_count_as_runnable(folder, monkeypatch):
+    monkeypatch.setattr("stepscope.supervisor.job.THREAD_SECONDS", 0)
+    source = """
+import hashlib, threading
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+for work in [lambda: hashlib.pbkdf2_hmac("sha256", b"", b"", 10**9), lambda: time.sleep(99)] * 4:
+    threading.Thread(target=work, daemon=True).start()
+pause(); burn(0.3); pause(); os._exit(0)
+"""
+    with script(source) as (pid, advance):
+        job = Job(folder, pid)
+        job.listing()
+        advance()
+        assert 3 < job.listing()["process_runnable_threads"][0] < 6.5
+
+
 def test_the_cpu_limit_is_that_of_the_job_and_not_of_the_monitor(folder):
     with script("os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); pause()") as (pid, _):
         assert System(folder, pid, Faults(folder)).sample().cpu_limit <= 1

@@ -155,6 +155,8 @@ class SystemRow(NamedTuple):
     job_blocked_processes: int | None = None
     disk_busy_percent: float | None = None
     gpu_uuid: list[str] | None = None
+    gpu_clock_percent: list[float] | None = None
+    process_runnable_threads: list[float] | None = None
 
 
 Row = tuple[object, ...]

@@ -16,6 +16,8 @@ from stepscope.format.processes import read_processes
 from stepscope.supervisor import kernel
 from stepscope.supervisor.kernel import Usage
 
+THREAD_SECONDS = 1.9
+
 _SEARCH_SECONDS = 2.0  # Where the kernel does not say whether a process has started.
 
 
@@ -42,6 +44,8 @@ class _Member:
     usage: Usage
     own_seconds: float = 0.0
     listed_seconds: float = 0.0
+    threads_read: float = -math.inf
+    runnable_seconds: dict[str, float] = field(default_factory=dict)
     children: _Meter = field(default_factory=_Meter)
     read: _Meter = field(default_factory=_Meter)
     written: _Meter = field(default_factory=_Meter)
@@ -123,13 +127,33 @@ class Job:
         for member in map(self._members.__getitem__, running):
             cores.append(round((member.own_seconds - member.listed_seconds) / seconds, 2))
             member.listed_seconds = member.own_seconds
+        names = self._names(running)
         return {
             "job_memory_bytes": total,
             "process_pid": list(running),
-            "process_name": self._names(running),
+            "process_name": names,
             "process_cpu_cores": cores,
             "process_memory_bytes": memory,
+            "process_runnable_threads": [
+                math.nan if name.endswith("/child") else self._runnable(pid)
+                for pid, name in zip(running, names, strict=True)
+            ],
         }
+
+    def _runnable(self, pid: int) -> float:
+        """This takes a read for each thread, so it is done less often still."""
+        member, now = self._members[pid], time.monotonic()
+        if (seconds := now - member.threads_read) < THREAD_SECONDS:
+            return math.nan
+        before, member.runnable_seconds, member.threads_read = (
+            member.runnable_seconds,
+            kernel.runnable_seconds(pid),
+            now,
+        )
+        if not before or not member.runnable_seconds:
+            return math.nan
+        spent = sum(max(total - before.get(thread, 0), 0) for thread, total in member.runnable_seconds.items())
+        return round(spent / seconds, 2)
 
     def _names(self, running: dict[int, Usage]) -> list[str]:
         with contextlib.suppress(OSError):

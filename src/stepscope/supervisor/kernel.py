@@ -12,6 +12,7 @@ import psutil
 
 BLOCK_DEVICES = Path("/sys/block")
 
+_FIRST_PID_NAMESPACE = 0xEFFFFFFC
 _SECTOR_BYTES = 512  # In these counters, whatever the disk's own size of sector.
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
@@ -83,9 +84,26 @@ def disk_traffic(pid: int) -> tuple[int, int] | None:
     return (found["read_bytes"], found["write_bytes"]) if "write_bytes" in found else None
 
 
+def runnable_seconds(pid: int) -> dict[str, float]:
+    """How long each thread of a process has run or waited for a core. Empty if the kernel keeps no such count."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            if nanoseconds := sum(map(int, (read(f"/proc/{pid}/task/{thread}/schedstat") or "").split()[:2])):
+                found[thread] = nanoseconds / 1e9
+    return found
+
+
 def newest_pid() -> int:
     """That of the process or thread that started last, or 0 if it is not known."""
     return int((read("/proc/loadavg") or "0").split()[-1])
+
+
+def has_host_pids() -> bool:
+    """Whether processes have the same numbers for us as for a driver. In a container they do not."""
+    with contextlib.suppress(OSError):
+        return os.stat("/proc/self/ns/pid").st_ino == _FIRST_PID_NAMESPACE
+    return False
 
 
 def usable_cores(pids: list[int]) -> int:

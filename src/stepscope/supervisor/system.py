@@ -175,7 +175,7 @@ class System:
     @contained("GPU use")
     def _gpu(self) -> dict[str, Any]:
         self.gpus = self.gpus or Gpus()
-        return self.gpus.read()
+        return self.gpus.read(self._pids)
 
 
 def _shares(now: Any, then: Any) -> tuple[float, float]:

@@ -38,7 +38,8 @@ def test_findings_do_not_depend_on_how_the_rows_are_cut(rule, data):
     for start, stop in itertools.pairwise([0, *cuts, len(rows)]):
         engine.observe(tables(rows[start:stop]))
         engine.diagnosis()  # A live run is asked after each piece.
-    assert engine.diagnosis().findings == judge(rows).findings != []
+    causes = [dataclasses.replace(finding, symptoms=()) for finding in judge(rows).findings]
+    assert engine.diagnosis().findings == causes != []
 
 
 def test_a_long_series_is_judged_alike_whole_and_in_pieces():

@@ -51,11 +51,11 @@ class GpuUse:
         """One for each machine whose `gap` exceeds `threshold`. Raises NoData if none has two GPUs to compare."""
 
         def checked(workload: Workload) -> Workload:
-            workload.need(patience)
+            workload.need_enough()
             return workload
 
         machines: dict[tuple[str, int], dict[int, Gpu]] = collections.defaultdict(dict)
-        for load in self._workloads.judge(checked):
+        for load in self._workloads.judge(checked, patience):
             for place in load.gpus:
                 if len(known(busy := load.training.gpu_percent[:, place])) >= LEAST_SAMPLES:
                     gpu = Gpu(mean(busy), load.machine.gpu_indices[place], load.worker[0], load.pace.last_step)

@@ -44,7 +44,8 @@ class Workload:
     loader: Event | None
     machine: Machine
     throughout: Readings  # From its first step to its last, with evaluation and pauses.
-    window: int = 0
+    patience: int
+    window: int
 
     @cached_property
     def step(self) -> TypicalStep:
@@ -64,14 +65,14 @@ class Workload:
         """The samples that saw only ordinary steps."""
         return self._in_training.where(slice(-self.window or None, None))
 
-    def need(self, patience: int) -> None:
+    def need_enough(self) -> None:
         """Raises NoData unless there is enough for a verdict."""
         if self.step.steps < LEAST_STEPS:
             raise NoData(f"it needs {LEAST_STEPS} steps")
         samples, share = self._in_training, min(self.pace.kept_share, self.machine.kept_share)
-        if len(samples.time) < max(patience * share, LEAST_SAMPLES) or np.nansum(samples.seconds) < LEAST_SECONDS:
+        if len(samples.time) < max(self.patience * share, LEAST_SAMPLES) or np.nansum(samples.seconds) < LEAST_SECONDS:
             raise NoData(
-                f"it needs {max(patience, LEAST_SAMPLES)} system samples, over {LEAST_SECONDS:g} seconds, "
+                f"it needs {max(self.patience, LEAST_SAMPLES)} system samples, over {LEAST_SECONDS:g} seconds, "
                 "of training with no evaluation or pause in it"
             )
 
@@ -97,6 +98,12 @@ class Workload:
         return self.step.outside_ms >= max(LONG_WAIT_SHARE * self.step.total_ms, LEAST_WAIT_MS)
 
     @property
+    def lost_outside(self) -> float:
+        """The share of a step that would go with the time outside the model. A GPU may be working in part of that."""
+        share = self.step.outside_ms / self.step.total_ms
+        return float(np.fmin(share, 1 - mean(self.gpu_percent) / 100))
+
+    @property
     def device_type(self) -> str:
         return str(self.setting("device") or "").partition(":")[0]
 
@@ -120,15 +127,16 @@ class Workload:
 
     @cached_property
     def gpu(self) -> int:
-        """The column of its busiest GPU. Raises NoData if none has a figure."""
+        """The column of its busiest GPU. Raises NoData unless that has enough figures for a verdict."""
         if self.device_type != "cuda":
             raise NoData(
                 "the training did not run on an NVIDIA GPU" if self.device_type else "the training's device is unknown"
             )
         if not self.gpus:
             raise NoData("the driver gave no figures for the training's GPU")
+        self.need_enough()
         busy = self.training.gpu_percent.T
-        measured = [place for place in self.gpus if len(known(busy[place])) >= max(len(busy[place]) / 2, 1)]
+        measured = [place for place in self.gpus if len(known(busy[place])) >= len(busy[place]) / 2]
         if not measured:
             raise NoData("the driver does not tell how busy the GPU is, as under MIG")
         return max(measured, key=lambda place: mean(busy[place]))
@@ -184,10 +192,10 @@ class Workloads:
         for key, rows in samples.items():
             self._machines.setdefault(key, Machine(*key)).add(rows)
 
-    def judge(self, judge: Callable[[Workload], _Verdict | None], window: int = 0) -> list[_Verdict]:
+    def judge(self, judge: Callable[[Workload], _Verdict | None], patience: int = 0, window: int = 0) -> list[_Verdict]:
         """What `judge` says of each worker. If it raises NoData for all of them, so does this."""
-        verdicts, lack = [], NoData("no system sample was taken during training")
-        for workload in self._each(window):
+        verdicts, lack = [], NoData("it needs system samples from the time of the training")
+        for workload in self._each(patience, window):
             try:
                 verdicts.append(judge(workload))
             except NoData as error:
@@ -196,7 +204,7 @@ class Workloads:
             raise lack if self._paces else NoData("no training step was seen")
         return [verdict for verdict in verdicts if verdict is not None]
 
-    def _each(self, window: int) -> Iterator[Workload]:
+    def _each(self, patience: int, window: int) -> Iterator[Workload]:
         if not self._paces:
             return
         machines = [(machine, machine.readings()) for _, machine in sorted(self._machines.items())]
@@ -208,4 +216,5 @@ class Workloads:
             during = [(m, r.where((r.time > pace.began) & (r.time <= pace.ended))) for m, r in own or machines]
             during = [(machine, readings) for machine, readings in during if len(readings.time)]
             if len({machine.host for machine, _ in during}) == 1:
-                yield Workload(worker, pace, threads, loader, *max(during, key=lambda pair: len(pair[1].time)), window)
+                machine, readings = max(during, key=lambda pair: len(pair[1].time))
+                yield Workload(worker, pace, threads, loader, machine, readings, patience, window)

@@ -32,6 +32,7 @@ def simulated_job(
     device="cuda:0",
     num_workers=4,
     pause=None,
+    compiling=(),
     interval=0.5,
     start=START,
     threads=None,
@@ -41,8 +42,9 @@ def simulated_job(
 
     `gpus` has each one's utilization while it trains, and `gpu_memory` the share in use of all or of each.
     `num_workers=None` is a loop without a DataLoader. `pause` is a kind ("eval", "checkpoint" or "profiled"), after
-    how many steps it comes and its seconds: the GPUs are idle meanwhile. `threads` changes that event, and other
-    keywords are columns of the system rows.
+    how many steps it comes and its seconds: the GPUs are idle meanwhile, and also for the seconds that
+    `compiling` adds to the first forward passes. `threads` changes that event, and other keywords are columns of the
+    system rows.
     """
     noise, duration_ms = np.random.default_rng(0), data_ms + compute_ms + other_ms + communication_ms
     facts = {"intra_op": 4, "inter_op": 8, "cores": 8, "local_ranks": 1, "device": device, "gpu_uuid": None}
@@ -65,10 +67,12 @@ def simulated_job(
                 own.append(step(number // every, mode="eval", train_step=number, time=now, **spent))
             else:
                 extra_ms = 1e3 * pause_seconds
-        now += duration_ms / 1e3
+        if compile_ms := 1e3 * sum(compiling[number : number + 1]):
+            idle.append((now, now + compile_ms / 1e3))
+        now += (duration_ms + compile_ms) / 1e3
         row = step(
-            number, 1 / (number + 1), time=now, duration_ms=duration_ms + extra_ms, data_ms=data_ms,
-            forward_ms=0.3 * compute_ms, backward_ms=0.6 * compute_ms, optimizer_ms=0.1 * compute_ms,
+            number, 1 / (number + 1), time=now, duration_ms=duration_ms + extra_ms + compile_ms, data_ms=data_ms,
+            forward_ms=0.3 * compute_ms + compile_ms, backward_ms=0.6 * compute_ms, optimizer_ms=0.1 * compute_ms,
             communication_ms=communication_ms, other_ms=other_ms + extra_ms, samples=32,
             profiled=pausing and kind == "profiled",
         )  # fmt: skip

@@ -17,7 +17,7 @@ from stepscope.views.charts import evidence, layers, machine, style, training
 from stepscope.views.overview import Overview
 from stepscope.views.summary import place
 
-CHARTED_FINDINGS = 32
+CHARTED_FINDINGS = 64
 
 _TEMPLATES = Path(__file__).with_name("templates")
 

@@ -51,12 +51,12 @@ def _title(finding: Finding, width: int, most: int = 2) -> list[Text]:
     return _row(finding.severity, title, width, TONES[finding.severity], most)
 
 
-def _finding(finding: Finding, width: int) -> list[Text]:
-    lines = _title(finding, width) + _row("", finding.message, width)
+def _finding(finding: Finding, width: int, most: int = 6) -> list[Text]:
+    lines = _title(finding, width) + _row("", finding.message, width, most=most)
     if finding.symptoms:
         symptoms = ", ".join(dict.fromkeys(symptom.rule for symptom in finding.symptoms))
         lines += _row("", Text(f"This explains: {symptoms}", "dim"), width)
-    return lines + _row("", Text.assemble(("Fix: ", "bold"), wording.printable(finding.fix)), width)
+    return lines + _row("", Text.assemble(("Fix: ", "bold"), wording.printable(finding.fix)), width, most=most)
 
 
 def announcement(finding: Finding, width: int) -> list[Text]:
@@ -115,7 +115,7 @@ def _unseen(overview: Overview) -> str:
 
 def _findings(findings: list[Finding], width: int, room: int | None) -> list[Text]:
     """As many findings in full as fit, then titles alone, then a count of the rest."""
-    whole = [_finding(finding, width) for finding in findings]
+    whole = [_finding(finding, width, 100 if room is None else 6) for finding in findings]
     if room is None or sum(map(len, whole)) <= room:
         return [line for lines in whole for line in lines]
     shown: list[Text] = []

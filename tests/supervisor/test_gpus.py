@@ -41,7 +41,8 @@ DRIVER = {
     "GetMaxMigDeviceCount": lambda handle: 0,
     "GetUtilizationRates": lambda handle: SimpleNamespace(gpu=10 + handle),
     "GetMemoryInfo": memory,
-    "GetComputeRunningProcesses": processes((JOB, 60), (STRANGER, 30)),
+    "GetComputeRunningProcesses_v3": processes((JOB, 60), (STRANGER, 30)),
+    "GetComputeRunningProcesses_v2": processes((JOB, 61)),
     "GetPowerUsage": lambda handle: 250_500 + 1000 * handle,
     "GetEnforcedPowerLimit": lambda handle: 300_000,
     "GetTemperatureV": lambda handle, sensor: 70,
@@ -166,11 +167,20 @@ def test_a_figure_that_the_driver_refuses_is_stored_as_unknown_and_not_zero(code
 
 def test_an_old_driver_is_asked_by_the_old_names(driver, seen_with):
     missing = pynvml.NVML_ERROR_FUNCTION_NOT_FOUND
-    driver(**refusing(missing, "GetTemperatureV", "GetCurrentClocksEventReasons"))
+    driver(**refusing(missing, "GetTemperatureV", "GetCurrentClocksEventReasons", "GetComputeRunningProcesses_v3"))
     driver(GetMemoryInfo=lambda handle, version=None: fail(missing) if version else memory(handle))
     row = seen_with("0")
     assert (row["gpu_temperature_celsius"], row["gpu_throttle_reasons"]) == ([71], ["power_cap"])
     assert (row["gpu_memory_used_bytes"], row["gpu_memory_total_bytes"]) == ([150], [1050])
+    assert row["gpu_job_memory_bytes"] == [61]
+
+
+def test_a_driver_that_lacks_a_function_under_every_name_still_gives_the_rest(driver, seen_with):
+    names = [name for name in FIGURES if name.startswith(("GetComputeRunningProcesses", "GetTemperature"))]
+    driver(**refusing(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND, *names))
+    row = seen_with("0")
+    assert row["gpu_percent"] == [10]
+    assert math.isnan(*row["gpu_job_memory_bytes"]) and math.isnan(*row["gpu_temperature_celsius"])
 
 
 @pytest.mark.parametrize(
@@ -199,7 +209,7 @@ def test_throttle_reasons_have_nvidias_bits(names, words, driver, seen_with):
     ],
 )
 def test_the_hosts_pids_leave_a_containers_own_memory_unknown(on_host, listed, size, driver, seen_with, monkeypatch):
-    driver(GetComputeRunningProcesses=processes(*listed))
+    driver(GetComputeRunningProcesses_v3=processes(*listed))
     monkeypatch.setattr(kernel, "has_host_pids", lambda: on_host)
     assert seen_with("0")["gpu_job_memory_bytes"] == pytest.approx([size], nan_ok=True)
 

@@ -77,17 +77,18 @@ def _figure(read: Callable[[Device], float], device: Device) -> float:
         return math.nan
 
 
-def _renamed(new: str, old: str, *arguments: Any) -> int:
+def _renamed(new: str, old: str, *arguments: Any) -> Any:
     """The driver, or the bindings, may know a function by only one of its names."""
     for name in (new, old):
         if hasattr(pynvml, name):
             with contextlib.suppress(pynvml.NVMLError_FunctionNotFound):
-                return int(getattr(pynvml, name)(*arguments))
+                return getattr(pynvml, name)(*arguments)
     raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 
 
 def _temperature(device: Device) -> float:
-    return _renamed("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature", device.card, pynvml.NVML_TEMPERATURE_GPU)
+    name = "nvmlDeviceGetTemperature"
+    return float(_renamed(f"{name}V", name, device.card, pynvml.NVML_TEMPERATURE_GPU))
 
 
 def _reasons(device: Device) -> str | None:
@@ -112,7 +113,9 @@ def _memory(device: Device) -> tuple[float, float]:
 
 
 def _job_memory(device: Device, pids: Collection[int]) -> float:
-    processes = pynvml.nvmlDeviceGetComputeRunningProcesses(device.handle)
+    # Under the name without a version, a driver that lacks version 3 raises an error that is no NVMLError.
+    name = "nvmlDeviceGetComputeRunningProcesses"
+    processes = _renamed(f"{name}_v3", f"{name}_v2", device.handle)
     sizes = [process.usedGpuMemory for process in processes if process.pid in pids]
     # In a container the driver may give the host's pids, so there it means nothing that none is the job's.
     if None in sizes or not (sizes or (pids and kernel.has_host_pids())):

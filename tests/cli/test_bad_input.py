@@ -73,5 +73,9 @@ def test_bad_input_gets_one_line_and_changes_nothing(command, before, monkeypatc
     assert_refused(command(*arguments.split()), says, before)
 
 
+def test_a_quoted_pipeline_is_shown_how_to_reach_a_shell(command, before):
+    assert_refused(command("run", "--", "ls | wc"), "Write: stepscope run -- sh -c 'ls | wc'", before)
+
+
 def test_the_real_command_refuses_in_the_same_way(before):
     assert_refused(stepscope("run", "--out", "runs/first", "train.py"), "already holds a run", before)

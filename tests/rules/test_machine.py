@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 from support import planted
-from support.planted.machine import gpu_uuid
+from support.planted.machine import START, gpu_uuid
 from support.rows import span, stack, tables
 
 from stepscope.format.rows import SystemRow
@@ -269,6 +269,18 @@ def test_each_rank_is_set_against_its_own_machine():
     there = planted.thread_oversubscription(intra_op=8, cores=8, host="node2", process_name=["rank1"])
     (finding,) = judge(tables(here, "rank0"), tables(there, "rank1")).findings
     assert (finding.evidence["worker"], finding.evidence["cores"]) == ("rank1", 2)
+
+
+@pytest.mark.parametrize(
+    ("names", "later", "found"),
+    [(["rank0", "rank1"], 0, 1), (["rank0", "rank1"], 60, 0), (["rank0", "sh"], 0, 0)],
+    ids=["side by side", "one after the other", "on another machine"],
+)
+def test_ranks_are_counted_where_the_launcher_does_not_tell(names, later, found):
+    untold = {"threads": {"intra_op": 2, "cores": 2, "local_ranks": None}, "process_runnable_threads": [2.0, 2.0]}
+    shared = {**ON_CPU, **untold, "cpu_limit": 2.0, "process_name": names}
+    ranks = [tables(planted.simulated_job(**shared, start=START + n * later), f"rank{n}") for n in range(2)]
+    assert fired(*ranks) == [("thread_oversubscription", "warning")] * found
 
 
 def test_a_gpu_is_known_by_its_uuid_as_torch_writes_it():

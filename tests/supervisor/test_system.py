@@ -9,8 +9,10 @@ import time
 
 import psutil
 import pytest
+from support import commands
 from support.commands import write
 
+import stepscope
 from stepscope.format.layout import Manifest, create_run
 from stepscope.format.processes import ProcessRecord, _birth
 from stepscope.format.settings import Settings
@@ -174,3 +176,21 @@ def test_the_quick_reading_of_a_process_agrees_with_psutil():
         quick, portable = kernel.usage(job[0]), kernel.portable_usage(job[0])
     assert quick._replace(birth=0) == pytest.approx(portable._replace(birth=0), abs=0.011)
     assert (quick.name, kernel.usage(job[0]), kernel.portable_usage(job[0])) == ("a) (b", None, None)
+
+
+@pytest.mark.parametrize("interval", [0.1, 60])
+def test_a_program_that_is_no_training_is_sampled_at_any_interval_and_ends_at_once(interval):
+    write("stepscope.toml", f"system_interval = {interval}")
+    # The pipeline lasts until its first samples are written, however busy the machine is.
+    waiting = "until grep -qs job_threads run/live/monitor*; do sleep 0.1; done; sleep 0.5"
+    done = commands.stepscope("run", "--out", "run", "--", "sh", "-c", f"({waiting}) | cat")
+    run = stepscope.open("run")
+    samples = run.system()
+    assert (done.returncode, run.findings, commands.warnings_in(done.stderr)) == (0, [], [])
+    assert "Only system metrics were recorded." in done.stderr and "of memory" in done.stderr
+    assert samples["time"].max() - samples["time"].min() < 55
+    assert samples["cpu_percent"].notna().any()
+    if interval == 60:
+        assert len(samples) <= 3
+    else:
+        assert samples["job_cpu_cores"].notna().sum() >= 2 and samples["job_threads"].max() >= 3

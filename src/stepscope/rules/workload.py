@@ -44,6 +44,7 @@ class Workload:
     loader: Event | None
     machine: Machine
     throughout: Readings  # From its first step to its last, with evaluation and pauses.
+    neighbours: int  # The workers that the machine names, and that trained at the same time. It is one of them.
     patience: int
     window: int
 
@@ -81,8 +82,8 @@ class Workload:
 
     @property
     def ranks(self) -> int:
-        """On this machine."""
-        return self.setting("local_ranks") or 1
+        """On this machine. Not every launcher tells."""
+        return self.setting("local_ranks") or self.neighbours or 1
 
     @property
     def loader_workers(self) -> int:
@@ -208,13 +209,17 @@ class Workloads:
         if not self._paces:
             return
         machines = [(machine, machine.readings()) for _, machine in sorted(self._machines.items())]
+        named = {m: [pace for (name, _), pace in self._paces.items() if name in m.process_names] for m, _ in machines}
+        nameless = [(machine, readings) for machine, readings in machines if not named[machine]]
         for worker, pace in sorted(self._paces.items()):
             threads, loader = self._events.get(("threads", *worker)), self._events.get(("loader", *worker))
             uuid = None if threads is None else threads.data.get("gpu_uuid")
             # Steps do not name their host, but a host names its processes and GPUs.
             own = [(m, r) for m, r in machines if worker[0] in m.process_names or m.place_of(uuid) is not None]
-            during = [(m, r.where((r.time > pace.began) & (r.time <= pace.ended))) for m, r in own or machines]
+            during = [(m, r.where((r.time > pace.began) & (r.time <= pace.ended))) for m, r in own or nameless]
             during = [(machine, readings) for machine, readings in during if len(readings.time)]
             if len({machine.host for machine, _ in during}) == 1:
                 machine, readings = max(during, key=lambda pair: len(pair[1].time))
-                yield Workload(worker, pace, threads, loader, machine, readings, patience, window)
+                middle = (pace.began + pace.ended) / 2
+                neighbours = sum(other.began <= middle <= other.ended for other in named[machine])
+                yield Workload(worker, pace, threads, loader, machine, readings, neighbours, patience, window)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import shlex
 import shutil
 import sys
 from collections.abc import Sequence
@@ -47,6 +48,8 @@ def for_program(arguments: Sequence[str]) -> Command:
     if not shutil.which(program):
         if program.endswith(".py") and os.path.isfile(program):
             raise StepscopeError(f"{program} is not executable. Leave out the --: stepscope run {program}")
+        if len(arguments) == 1 and len(words := program.split()) > 1 and shutil.which(words[0]):
+            raise StepscopeError(f"that is a line for a shell. Write: stepscope run -- sh -c {shlex.quote(program)}")
         raise StepscopeError(f"the command {program} was not found, or is not executable. Check its name and PATH.")
     named = next((argument for argument in arguments if argument.endswith((".py", ".sh"))), program)
     return Command(os.path.basename(named), list(arguments))

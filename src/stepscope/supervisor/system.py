@@ -49,7 +49,7 @@ class System:
         self._periods: tuple[int, int] | None = None
         self._sampled = -SHORTEST_SECONDS
         self._too_soon = False
-        self._next_listing = 0.0
+        self._began = self._next_listing = time.monotonic()
         self._earlier_kills: int | None = None
 
     def sample(self) -> SystemRow:
@@ -99,7 +99,9 @@ class System:
             started = time.thread_time()
             columns |= job.listing()
             pause = (time.thread_time() - started) / _LISTING_SHARE
-            self._next_listing = time.monotonic() + min(pause, _LONGEST_LISTING_SECONDS)
+            # A young job changes fast, and a short one needs its verdict too.
+            longest = min(max((time.monotonic() - self._began) / 4, _SLOW_SECONDS), _LONGEST_LISTING_SECONDS)
+            self._next_listing = time.monotonic() + min(pause, longest)
         return columns
 
     @contained("CPU use")

@@ -6,7 +6,7 @@ from pathlib import Path
 import duckdb
 import pytest
 from support import planted
-from support.rows import stat, steps, stored_run
+from support.rows import span, stack, stat, steps, stored_run
 
 import stepscope
 from stepscope.format.rows import TABLES, ScalarRow, SystemRow
@@ -65,9 +65,8 @@ def test_report_goes_where_out_says(command, runs):
 
 
 def test_duckdb_reads_every_table_of_a_finished_run(command):
-    folder = stored_run(
-        "run", [*planted.dataloader(), stat(0), ScalarRow("train", 0, 0.0, "f1", 0.5), SystemRow(0, "a")]
-    )
+    others = [stat(0), ScalarRow("train", 0, 0.0, "f1", 0.5), SystemRow(0, "a"), span("gc", "gc"), stack("f", "a.py:1")]
+    folder = stored_run("run", [*planted.dataloader(), *others])
     from_journals = stepscope.open("run").steps()
     command("report", "run")
     for table, row in TABLES.items():

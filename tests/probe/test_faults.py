@@ -36,7 +36,11 @@ def contained_methods():
 
 
 HOOKS = contained_methods()
-ONLY_IN_A_CHILD = "Session.restart_in_child"
+# These are reached only in a child process, among ranks, or with a certain kind of window. Their tests are there.
+ELSEWHERE = (
+    "Session.restart_in_child", "Patches._enter_loader_worker", "InLoaderWorker.", "Tracer.", "Windows.pause_ending",
+    "Windows.restart_ending",
+)  # fmt: skip
 
 
 def injected(*args):
@@ -101,7 +105,7 @@ def plain():
     return training_that_reaches_every_hook()
 
 
-@pytest.mark.parametrize("name", [name for name in HOOKS if name != ONLY_IN_A_CHILD])
+@pytest.mark.parametrize("name", [name for name in HOOKS if not name.startswith(ELSEWHERE)])
 def test_an_exception_in_a_hook_is_contained(name, plain, monkeypatch, capsys):
     hook = HOOKS[name]
     monkeypatch.setattr(hook.__wrapped__, "__code__", injected.__code__)
@@ -111,15 +115,17 @@ def test_an_exception_in_a_hook_is_contained(name, plain, monkeypatch, capsys):
         simulate_accelerator(monkeypatch)
 
     def training():
-        if "replicated" in name:
+        if "replicated" in name or name.startswith("Communication"):
             monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
             torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-            nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
+            nn.parallel.DistributedDataParallel(nn.Linear(1, 1))(torch.ones(1)).backward()
+            torch.distributed.barrier()
             torch.distributed.destroy_process_group()
         assert logging_through_tensorboard() == 42
         return training_that_reaches_every_hook(name == "Origin.in_loss")
 
-    watched = record(training, faults_expected=True, stats_every=1, save=["biases"])
+    profile = ["operators@3:1"] if name.startswith(("Windows", "ModuleMarks")) else []
+    watched = record(training, faults_expected=True, stats_every=1, save=["biases"], profile=profile)
 
     assert watched.result == plain
     assert warnings_in(capsys.readouterr().err) == [

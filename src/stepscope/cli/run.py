@@ -50,6 +50,18 @@ def run(
             metavar="N", min=1, help="Steps between saves (default: 100). With no --save, between statistics."
         ),
     ] = None,
+    profile: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KIND[@START:COUNT]",
+            help="Profile operators, python, dataloader, collectives, memory or all, by steps or seconds, as in "
+            "operators@10:5 (the default window), python@30s:2s or python@start. May be repeated.",
+        ),
+    ] = None,
+    stall_timeout: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="Report a hang after so long with no step (default: learned)."),
+    ] = None,
     stop_on: Annotated[
         list[str] | None,
         typer.Option(
@@ -72,6 +84,8 @@ def run(
       stepscope run -m package.train
       stepscope run -- torchrun --nproc-per-node 2 train.py
     """
+    from dataclasses import replace
+
     from stepscope.supervisor import command, launcher
 
     match target:
@@ -86,6 +100,8 @@ def run(
         case _:
             raise StepscopeError("there is nothing to run. Write: stepscope run train.py")
     settings = _with_flags(checked_settings(config), save or [], every)
+    timeout = settings.stall_timeout if stall_timeout is None else stall_timeout
+    settings = replace(settings, profile=[*settings.profile, *(profile or [])], stall_timeout=timeout)
     launcher.launch(chosen, _with_actions(settings, stop_on or [], fail_on), out, resume=resume)
 
 

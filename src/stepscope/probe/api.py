@@ -19,6 +19,7 @@ from stepscope.format.settings_file import load_settings
 from stepscope.probe import session
 from stepscope.probe.companion import Companion
 from stepscope.probe.faults import say
+from stepscope.probe.profiling import recording
 from stepscope.probe.startup import RUN_VARIABLE, is_disabled
 
 _own: _OwnRun | None = None
@@ -57,6 +58,9 @@ class _OwnRun:
         self._earlier_error = getattr(sys, "last_value", None)
         self._session = session.Session(self.folder, manifest, self._record.attempt)
         self._session.begin()
+        for plan in manifest.settings.windows() if manifest.settings.profiling else ():
+            if plan.part == "start":
+                recording.begin_with_process(plan.profiler, plan.timer)
         atexit.register(self._end_at_exit)
 
     def _end_at_exit(self) -> None:

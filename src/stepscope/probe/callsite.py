@@ -10,7 +10,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 _LIBRARIES = (os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-_OURS = tuple(os.path.join(_LIBRARIES[1], part) for part in ("probe", "compat"))
+_OURS = tuple(os.path.join(_LIBRARIES[1], part) for part in ("probe", "compat", "format"))
 _CACHE_LIMIT = 4096
 _SPLITS = {"train", "val", "valid", "validation", "dev", "eval", "test"}
 
@@ -19,13 +19,26 @@ _labels: dict[tuple[int, int], tuple[CodeType, str]] = {}
 _stand_ins: dict[tuple[int, int], tuple[CodeType, Callable[..., Any]]] = {}
 
 
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
 @functools.lru_cache(maxsize=_CACHE_LIMIT)
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     if filename.startswith((*_OURS, "<frozen")):
         return False
     if filename.startswith(_LIBRARIES[1]):
         return True  # The bundled demos.
     return not filename.startswith(_LIBRARIES[0]) and "-packages" + os.sep not in filename
+
+
+def short_path(path: str) -> str:
+    """A library's file from its package on, and the user's from the script's folder on."""
+    if "-packages" + os.sep in path:
+        return path.rpartition("-packages" + os.sep)[2]
+    main_folder = os.path.join(os.path.abspath(sys.path[0]), "") if sys.path else os.sep
+    folder = next((folder for folder in (_LIBRARIES[0], main_folder) if path.startswith(folder)), None)
+    return os.path.basename(path) if folder is None else path[len(folder) :]
 
 
 def _label(frame: FrameType) -> str:
@@ -34,9 +47,7 @@ def _label(frame: FrameType) -> str:
     if key not in _labels:
         if len(_labels) >= _CACHE_LIMIT:
             _labels.clear()
-        path = code.co_filename
-        main_folder = os.path.join(os.path.abspath(sys.path[0]), "") if sys.path else os.sep
-        path = path[len(main_folder) :] if path.startswith(main_folder) else os.path.basename(path)
+        path = short_path(code.co_filename) if is_users(code.co_filename) else os.path.basename(code.co_filename)
         _labels[key] = (code, f"{path}:{frame.f_lineno}")
     return _labels[key][1]
 
@@ -54,7 +65,7 @@ def user_line(depth: int = 1) -> str | None:
     """The innermost `file:line` of the user's code, or of the caller where all of the code is installed."""
     frame: FrameType | None = sys._getframe(depth)
     while frame is not None:
-        if _is_users(frame.f_code.co_filename):
+        if is_users(frame.f_code.co_filename):
             return _label(frame)
         frame = frame.f_back
     return next((_label(f) for f in frames() if f"{os.sep}torch{os.sep}" not in f.f_code.co_filename), None)
@@ -65,7 +76,7 @@ def user_lines() -> list[str]:
     lines = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if _is_users(frame.f_code.co_filename):
+        if is_users(frame.f_code.co_filename):
             lines.append(_label(frame))
         frame = frame.f_back
     return lines
@@ -74,7 +85,7 @@ def user_lines() -> list[str]:
 def split_at_hand() -> str | None:
     """A function that evaluates several splits in a loop has the name of the present one in a variable."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not _is_users(frame.f_code.co_filename):
+    while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     values = local_values(frame) if frame is not None and frame.f_code.co_flags & 1 else []
     names = {value for value in values if type(value) is str and value in _SPLITS}

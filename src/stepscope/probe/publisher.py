@@ -42,6 +42,8 @@ class Publisher:
         self.sampled = True  # Whether the training step under way gets statistics.
         self.wish: Wish | None = None  # Which of its tensors are saved whole.
         self.reads = True  # Either of the two.
+        self.slowed = False  # By a profiling window that is open.
+        self.profiled = False  # By one that was open at some time in the step or batch under way.
         self._recorder = recorder
         self._writer = recorder.writer
         self._device = device
@@ -58,6 +60,7 @@ class Publisher:
     def step(self, step: Step) -> None:
         step.index = step.train_step = self.steps
         step.sampled, step.wish = self.sampled, self.wish
+        step.profiled, self.profiled = self.profiled, self.slowed
         self.steps += 1
         if step.end >= self._memory_due:
             self._read_memory(step)
@@ -97,6 +100,7 @@ class Publisher:
     def evaluation(self, batch: Batch) -> None:
         batch.mode = mode = "predict" if batch.loss is None else "eval"
         batch.index, batch.train_step = self._batches[mode], self.steps
+        batch.profiled = self.profiled
         self._batches[mode] += 1
         self.evaluated_at = self.steps
         if batch.end >= self._memory_due:
@@ -118,7 +122,8 @@ class Publisher:
         # Saving tensors is the user's choice, and does not come out of the budget for statistics.
         cost = step.seconds[OURS] + step.hidden + background - self._background
         self._background = background
-        self.budget.pay(step.index, sum(step.seconds), cost if step.sampled or not step.wish else 0.0, step.sampled)
+        if not step.profiled:
+            self.budget.pay(step.index, sum(step.seconds), cost if step.sampled or not step.wish else 0.0, step.sampled)
         if step.losses:
             size, typical = abs(number(step.losses[0].value)), self.typical_loss
             stopped = bool(step.norms) and number(step.norms[0][0]) == 0

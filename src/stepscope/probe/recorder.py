@@ -39,6 +39,7 @@ class Recorder:
         self.folder = folder
         self.manifest = manifest
         self.settings = manifest.settings
+        self.launch = attempt  # A rank that is restarted counts its own attempts on from this.
         self.faults = Faults(folder)
         self.record = ProcessRecord("worker", "main", attempt, about={"python": platform.python_version()})
         self.writer = Writer(folder, manifest, self.record, self.faults)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Optional
 
 from stepscope.format.rows import PHASES
 from stepscope.probe.summaries import Summary
@@ -13,6 +13,13 @@ if TYPE_CHECKING:
     from stepscope.probe.wishes import Wish
 
 DATA, FORWARD, BACKWARD, OPTIMIZER, COMMUNICATION, OTHER, OURS = range(len(PHASES))
+
+
+Size = tuple[Optional[int], Optional[int]]  # Samples and tokens.
+
+
+def _added(one: Size, other: Size) -> Size:
+    return (one[0] or 0) + (other[0] or 0), ((one[1] or 0) + (other[1] or 0)) or None
 
 
 class Loss:
@@ -44,6 +51,8 @@ class Span:
     memory: float | None = None
     hidden = 0.0  # Seconds of ours that passed inside the script's phases.
     stretches: tuple[Stretch, ...] = ()
+    size: Size = (None, None)
+    profiled = False
 
     def __init__(self) -> None:
         self.seconds = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0]
@@ -60,6 +69,8 @@ class Span:
         self.facts += other.facts
         self.hidden += other.hidden
         self.model = other.model or self.model
+        if other.size[0] is not None:
+            self.size = other.size if self.size[0] is None else _added(self.size, other.size)
         if other.stretches:
             self.stretches += other.stretches
 

@@ -18,16 +18,17 @@ class Replacements:
         original = getattr(owner, name)
         wrapper = functools.wraps(original)(wrap(original))
         for place in ((owner, name), *aliases):
-            self._put(*place, original, wrapper)
+            self._put(*place, wrapper)
 
-    def _put(self, owner: Any, name: str, original: Function, wrapper: Function) -> None:
-        inherited = name not in vars(owner)
+    def _put(self, owner: Any, name: str, wrapper: Any) -> None:
+        inherited, stored = name not in vars(owner), vars(owner).get(name)  # A descriptor must go back as it was.
+        wrapper = staticmethod(wrapper) if isinstance(stored, staticmethod) else wrapper
         setattr(owner, name, wrapper)
 
         def undo() -> None:
             # If someone has wrapped ours in turn, it must stay. It then only passes calls on.
             if vars(owner).get(name) is wrapper:
-                delattr(owner, name) if inherited else setattr(owner, name, original)
+                delattr(owner, name) if inherited else setattr(owner, name, stored)
 
         self._undo.append(undo)
 

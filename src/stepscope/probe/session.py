@@ -11,6 +11,7 @@ from stepscope.format.layout import Manifest, RunFolder
 from stepscope.probe.faults import contained
 from stepscope.probe.imports import ImportWatch
 from stepscope.probe.loggers import Loggers
+from stepscope.probe.profiling.dumps import Dumps
 from stepscope.probe.recorder import Recorder
 from stepscope.probe.startup import ATTEMPT_VARIABLE, MANIFEST_VARIABLE, RUN_VARIABLE, is_disabled
 
@@ -34,6 +35,7 @@ class Session:
         self._attempt = attempt
         self._use(Recorder(folder, manifest, attempt))
         self._torch: Patches | None = None
+        self._dumps: Dumps | None = None
         self._watch: ImportWatch | None = None
         self._loggers = Loggers(self)
         self._logged = 0
@@ -56,6 +58,7 @@ class Session:
 
         self._torch = Patches(self.recorder)
         self._torch.install()
+        self._dumps = Dumps(self.recorder.folder)
 
     @contained("PyTorch")
     def adopt(self, objects: tuple[object, ...]) -> None:
@@ -95,7 +98,11 @@ class Session:
             self._watch.cancel()
         patches, self._torch = self._torch, None
         try:
+            if patches is not None:
+                patches.tracker.profiling.windows.pause_ending()
             self._loggers.remove()
+            if self._dumps is not None:
+                self._dumps.remove()
             if patches is not None:
                 patches.remove()
                 patches.tracker.finish(error is None)
@@ -112,6 +119,10 @@ class Session:
         if finalizers is not None and sys.modules["multiprocessing"].parent_process() is not None:
             finalizers.Finalize(None, lambda: self._stop(sys.exc_info()[1]), exitpriority=-100)
 
+    def before_fork(self) -> None:
+        if self._torch is not None:
+            self._torch.tracker.profiling.tracer.before_fork()
+
     @contained("forked processes")
     def restart_in_child(self) -> None:
         """Drop the parent's queue, lock and file. The child is a worker only if it runs a model itself."""
@@ -120,10 +131,15 @@ class Session:
             self._torch.restart(self.recorder)
 
 
+def _before_fork() -> None:
+    if current is not None:
+        current.before_fork()
+
+
 def _after_fork() -> None:
     if current is not None:
         current.restart_in_child()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

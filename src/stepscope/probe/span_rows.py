@@ -42,15 +42,17 @@ def of_step(step: Step, tables: Tables) -> None:
         step.batches,
         step.memory,
         *_milliseconds(step.seconds, step.hidden),
+        *step.size,
+        step.profiled,
     )
     tables["steps"].append(row)
 
 
 def of_routine_step(record: tuple[tuple[Any, ...], list[float], float], tables: Tables) -> None:
-    (index, end, model, site, loss, rate, norm), seconds, hidden = record
+    (index, end, model, site, loss, rate, norm, size), seconds, hidden = record
     ended = _wall_time(end)
     vitals = ("train", index, index, ended, model, site, loss, False, rate, norm, None, False, 1, None)
-    tables["steps"].append((*vitals, *_milliseconds(seconds, hidden), None, None, False))
+    tables["steps"].append((*vitals, *_milliseconds(seconds, hidden), *size, False))
     tables["scalars"].append(("train", index, ended, f"loss@{site}", loss))
 
 
@@ -67,7 +69,8 @@ def of_batch(batch: Batch, tables: Tables) -> None:
     non_finite = loss is not None and not math.isfinite(loss)
     row = StepRow(
         batch.mode, batch.index, batch.train_step, ended, batch.model, source, loss, non_finite,
-        None, None, None, False, 1, batch.memory, *_milliseconds(batch.seconds, batch.hidden),
+        None, None, None, False, 1, batch.memory, *_milliseconds(batch.seconds, batch.hidden), *batch.size,
+        batch.profiled,
     )  # fmt: skip
     tables["steps"].append(row)
     if loss is not None:

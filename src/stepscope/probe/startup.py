@@ -13,6 +13,7 @@ from stepscope.probe.imports import ImportWatch
 RUN_VARIABLE = "STEPSCOPE_RUN"
 MANIFEST_VARIABLE = "STEPSCOPE_MANIFEST"  # A copy, since the script may delete the folder.
 ATTEMPT_VARIABLE = "STEPSCOPE_ATTEMPT"
+PROFILE_VARIABLE = "STEPSCOPE_PROFILE_START"  # The profiler and its timer, if the start is to be profiled.
 DISABLE_VARIABLE = "STEPSCOPE_DISABLE"
 
 UNSUPPORTED_FRAMEWORKS = ("jax", "keras", "lightgbm", "mxnet", "tensorflow", "xgboost")
@@ -26,6 +27,10 @@ def attach() -> None:
     if not is_disabled():
         ImportWatch("torch", _join)
         atexit.register(_leave)
+        if os.environ.get(PROFILE_VARIABLE):
+            from stepscope.probe.profiling import recording
+
+            recording.begin_with_process(*os.environ[PROFILE_VARIABLE].split())
 
 
 def _join() -> None:

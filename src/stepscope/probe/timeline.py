@@ -24,6 +24,7 @@ class Timeline:
         self.phase = OTHER
         self.trains_in_train_mode = True  # The train flag under which the weights were last updated.
         self.stopwatch: Stopwatch | None = None  # Set while an accelerator times the phases.
+        self.log: list[tuple[int, float, float, int]] | None = None  # In a window: phase, start, end and step.
         self._publisher = publisher
         self._since = perf_counter()
         self._held: collections.deque[Batch] = collections.deque()
@@ -37,6 +38,8 @@ class Timeline:
         """Charge the time so far to the script's phase. What follows is ours, until `resume`."""
         now = perf_counter()
         self.batch.seconds[self.phase] += now - self._since
+        if self.log is not None:
+            self.log.append((self.phase, self._since, now, self._publisher.steps))
         self._since = now
         if self.stopwatch is not None:
             self.stopwatch.cut(self.batch, self.phase, now)
@@ -44,6 +47,8 @@ class Timeline:
     def resume(self, phase: int) -> None:
         now = perf_counter()
         self.batch.seconds[OURS] += now - self._since
+        if self.log is not None:
+            self.log.append((OURS, self._since, now, self._publisher.steps))
         self._since, self.phase = now, phase
         if self.stopwatch is not None and self.stopwatch.fine:
             self.stopwatch.cut(self.batch, OURS, now)
@@ -182,6 +187,6 @@ class Timeline:
 def _merge(step: Step, aside: Step) -> None:
     step.own_losses = step.own_losses or len(step.losses)
     step.non_finite |= aside.non_finite
-    model = step.model
+    model, size = step.model, step.size
     step.absorb(aside)
-    step.model = model
+    step.model, step.size = model, size

@@ -31,6 +31,7 @@ class Writer:
         self.record = record
         self.cpu_seconds = 0.0
         self.other_cpu_seconds = 0.0  # Of the process's other background threads.
+        self.chores: tuple[Callable[[], object], ...] = ()  # Done before each write. They must not raise.
         self._folder = folder
         self._manifest = manifest
         self._queue: collections.deque[tuple[Any, Any, int]] = collections.deque()
@@ -81,6 +82,8 @@ class Writer:
         closing = False
         while not closing:
             closing = self._closing.wait(FLUSH_SECONDS)
+            for chore in self.chores:
+                chore()
             with self._lock:
                 self._write(closing)
             self.cpu_seconds = time.thread_time()

@@ -74,6 +74,9 @@ def _start(command: Command, folder: RunFolder, manifest: Manifest, record: Proc
         startup.MANIFEST_VARIABLE: manifest.to_json(),
         startup.ATTEMPT_VARIABLE: str(record.attempt),
     }
+    for plan in manifest.settings.windows() if manifest.settings.profiling else ():
+        if plan.part == "start":
+            environment[startup.PROFILE_VARIABLE] = f"{plan.profiler} {plan.timer}"
     try:
         return subprocess.Popen(command.arguments, env=environment, close_fds=False, preexec_fn=_ending_with_us())
     except OSError as error:

@@ -26,6 +26,7 @@ class Context:
         self.stopwatch = Stopwatch(self.faults, self.courier.stamp)
         self.models = Models()
         self.gap = Gap()
+        self.anomaly_line: str | None = None  # The user's line that last switched anomaly detection on.
         self.replaying = False  # The models that run now are run by us.
         self.calls: list[ModelCall] = []  # Those of the batch under way, kept until its update.
         self.compiled = False  # Inside a call of something that `torch.compile` returned.

@@ -10,6 +10,7 @@ from torch import Tensor
 
 class Accelerator:
     def __init__(self, device: torch.device) -> None:
+        self.type = device.type
         self._device = device
         self._module = getattr(torch, device.type)
         self._pool: list[Any] = []

@@ -18,7 +18,7 @@ from stepscope.probe.torch.loaders import Loaders
 from stepscope.probe.torch.losses import Losses
 from stepscope.probe.torch.models import Layer, Model
 from stepscope.probe.torch.randomness import is_same, random_state
-from stepscope.probe.torch.tensors import autocast_state, find_tensors
+from stepscope.probe.torch.tensors import autocast_state, find_tensors, size_of
 
 _MARKED_OUTPUTS = 4
 _TRIES_PER_STEP = 2
@@ -44,8 +44,11 @@ class Forward:
         context = self._context
         timeline, model = context.timeline, layer.model
         grad, training, before = torch.is_grad_enabled(), module.training, timeline.batch
+        had_grad = before.grad
         timeline.before_forward(model.name, layer, grad, training)
         batch = timeline.batch
+        if len(batch.models) == 1 or (grad and not had_grad):
+            batch.size = size_of(args, kwargs)
         if batch is not before:
             self.forget_calls()
         if grad:
@@ -150,6 +153,7 @@ class Forward:
         """Learn of a call that the routine has seen."""
         timeline = self._context.timeline
         timeline.before_forward(call.layer.model.name, call.layer, True, True)
+        timeline.batch.size = size_of(call.args, call.kwargs)
         self.trained, self.unanswered = [call.layer.model], 1
         if has_ended:
             self._context.calls = [call]

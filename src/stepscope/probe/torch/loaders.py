@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import os
 import zlib
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SubsetR
 
 from stepscope.probe import callsite
 from stepscope.probe.faults import contained
+from stepscope.probe.torch.conditions import usable_cores
 from stepscope.probe.torch.context import Context
 from stepscope.probe.torch.generators import shared_generator
 from stepscope.probe.torch.models import ByIdentity
@@ -29,6 +29,8 @@ class _Loader(NamedTuple):
     workers: int
     persistent: bool
     batch_size: int | None
+    pinned: bool
+    prefetch: int | None
 
 
 class _Epoch:
@@ -66,6 +68,8 @@ class Loaders:
             loader.num_workers,
             loader.persistent_workers,
             loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
+            loader.pin_memory,
+            loader.prefetch_factor,
         )
         wanted = self._trained[known] < _EPOCHS and len(self._trained) < _FACTS
         self._by_iterator.set(iterator, _Epoch(known, _order_of(loader) if wanted else None))
@@ -100,11 +104,9 @@ class Loaders:
         if loader in self._trained or len(self._trained) < _FACTS:
             self._trained[loader] += 1
         if self._trained[loader] == 1:
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
             data = {"samples": loader.size, "num_workers": loader.workers, "persistent_workers": loader.persistent}
-            context.note(
-                "loader", loader.dataset, loader.site, {**data, "batch_size": loader.batch_size, "cores": cores}
-            )
+            data |= {"batch_size": loader.batch_size, "pin_memory": loader.pinned, "prefetch_factor": loader.prefetch}
+            context.note("loader", loader.dataset, loader.site, {**data, "cores": usable_cores()})
             context.recorder.saw("data wait")
 
 

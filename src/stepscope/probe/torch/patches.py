@@ -17,6 +17,9 @@ from stepscope.probe.faults import contained
 from stepscope.probe.imports import ImportWatch
 from stepscope.probe.recorder import Recorder
 from stepscope.probe.replacements import Function, Replacements
+from stepscope.probe.torch import communication
+from stepscope.probe.torch.profiling.fetching import InLoaderWorker
+from stepscope.probe.torch.profiling.rivals import Rivals
 from stepscope.probe.torch.set_up import SetUp
 from stepscope.probe.torch.tracker import FAILED, Tracker
 
@@ -30,7 +33,9 @@ class Patches:
     def __init__(self, recorder: Recorder) -> None:
         self.faults = recorder.faults
         self._seconds_per_pass = _time_one_pass()
-        self.tracker = Tracker(recorder, self._seconds_per_pass)
+        self._rivals = Rivals()
+        self.tracker = Tracker(recorder, self._seconds_per_pass, self._rivals)
+        self._in_loader_worker: InLoaderWorker | None = None
         self._replacements = Replacements()
         self._active = True
         self._norm_type: object = 2  # Of the latest total norm.
@@ -39,8 +44,10 @@ class Patches:
         """Record a forked child on its own."""
         parent = self.tracker.context
         parent.gap.close()
+        self.tracker.profiling.abandon()
         self.faults = recorder.faults
-        self.tracker = Tracker(recorder, self._seconds_per_pass)
+        self.tracker = Tracker(recorder, self._seconds_per_pass, self._rivals)
+        self.tracker.context.anomaly_line = parent.anomaly_line
         self.tracker.context.gap.allowed = parent.gap.allowed
         self.tracker.context.models = parent.models
 
@@ -51,6 +58,8 @@ class Patches:
         self._patch_loaders()
         self._patch_clipping()
         self._patch_scaler()
+        self._patch_communication()
+        self._patch_for_windows()
         self._hide_from_compiler()
         self._replacements.on_undo(ImportWatch("torch._dynamo.eval_frame", self._patch_compiler).cancel)
 
@@ -85,6 +94,8 @@ class Patches:
             (torch.nn.Module, "load_state_dict", SetUp.model_loaded),
             (torch.nn.Module, "eval", SetUp.put_in_eval),
             (torch.nn.parallel.DistributedDataParallel, "__init__", SetUp.model_replicated),
+            (torch.autograd.set_detect_anomaly, "__init__", SetUp.anomalies_asked_for),
+            (torch.autograd.detect_anomaly, "__init__", SetUp.anomalies_asked_for),
         ):
             self._replacements.wrap(owner, name, self._after(method))
 
@@ -111,6 +122,61 @@ class Patches:
         }
         for name, after in methods.items():
             self._replacements.wrap(torch.amp.GradScaler, name, self._around(Tracker.before_scaler, after))
+
+    @contained("communication time")
+    def _patch_communication(self) -> None:
+        if not torch.distributed.is_available():
+            return
+        group, replicated = torch.distributed.ProcessGroup, torch.nn.parallel.DistributedDataParallel
+        for name, methods in communication.CALLS.items():
+            for method in filter(vars(group).__contains__, methods):
+                self._replacements.wrap(group, method, self._communicating(name))
+        self._replacements.wrap(torch.distributed.Work, "wait", self._communicating(""))
+        self._replacements.wrap(replicated, "_distributed_broadcast_coalesced", self._communicating("broadcast"))
+
+    @contained("profiling")
+    def _patch_for_windows(self) -> None:
+        def wrap(original: Function) -> Function:
+            def create_fetcher(*args: Any, **kwargs: Any) -> Any:
+                self._enter_loader_worker()
+                try:
+                    return original(*args, **kwargs)
+                except BaseException as error:
+                    hide_frames(error)
+                    raise
+
+            return create_fetcher
+
+        self._rivals.install(self._replacements)
+        self._replacements.wrap(dataloader._DatasetKind, "create_fetcher", wrap)
+
+    @contained("loader profiles")
+    def _enter_loader_worker(self) -> None:
+        worker = torch.utils.data.get_worker_info()
+        if worker is not None and self._in_loader_worker is None:
+            folder = self.tracker.context.recorder.folder
+            self._in_loader_worker = InLoaderWorker(folder, self.faults, worker.id, worker.dataset)
+
+    def _communicating(self, name: str) -> Callable[[Function], Function]:
+        def wrap(original: Function) -> Function:
+            def communicating(*args: Any, **kwargs: Any) -> Any:
+                if _is_traced():
+                    return original(*args, **kwargs)
+                listener, work = self.tracker.communication, None
+                call = listener.before(name, args) if self._active else None
+                try:
+                    work = original(*args, **kwargs)
+                except BaseException as error:
+                    hide_frames(error)
+                    raise
+                finally:
+                    if call is not None:
+                        listener.after(call, work)
+                return work
+
+            return communicating
+
+        return wrap
 
     def _module_call(self, original: Function) -> Function:
         def module_call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -226,6 +292,7 @@ class Patches:
             self._after,
             self._clip,
             self._total_norm,
+            self._communicating,
             vars(Patches._patch_core)["__wrapped__"],
         )
         for factory in wrappers:

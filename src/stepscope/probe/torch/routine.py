@@ -28,7 +28,7 @@ from stepscope.probe.torch.context import Context
 from stepscope.probe.torch.forward import Forward
 from stepscope.probe.torch.gradients import joint_norm
 from stepscope.probe.torch.memory import head_of
-from stepscope.probe.torch.tensors import autocast_state
+from stepscope.probe.torch.tensors import autocast_state, size_of
 from stepscope.probe.torch.transforms import is_eager
 from stepscope.probe.torch.updaters import Updater
 from stepscope.probe.torch.updates import Updates
@@ -47,14 +47,15 @@ class Routine:
     def __init__(self, context: Context, forward: Forward, updates: Updates) -> None:
         self.thread: int | None = None  # The one that trains, while the routine is on.
         self.stage = _BETWEEN
+        self.phase = OTHER
         self._context = context
         self._forward = forward
         self._updates = updates
         self._earliest = 0
         self._witness: tuple[Updater, int] | None = None
 
-    def begin(self, optimizer: Optimizer, thread: int, hidden: float) -> None:
-        """The general path has just ended a step. Take over, if that step was of the routine's kind."""
+    def begin(self, optimizer: Optimizer, thread: int, hidden: float, until: float) -> None:
+        """The general path has just ended a step. Take over up to step `until`, if it was of the routine's kind."""
         context, publisher, step = self._context, self._context.publisher, self._context.timeline.last_step
         if (
             publisher.steps < self._earliest
@@ -66,7 +67,7 @@ class Routine:
         ):
             return
         self._updater = self._updates.updaters.of(optimizer)
-        self._left = self._stint = publisher.quiet_steps()
+        self._left = self._stint = int(min(publisher.quiet_steps(), max(until - publisher.steps, 0)))
         parameters = self._updater.parameters()
         self._place = self._updates.gradients.sentinel_of(self._updater, parameters)
         if not self._left or self._place is None:
@@ -75,7 +76,7 @@ class Routine:
         self._optimizer, self._site = weakref.ref(optimizer), step.losses[0].site
         self._wants_norm = self._updates.gradients.affords_norm()
         self._typical, self._hidden = publisher.typical_loss, hidden
-        self._seconds, self._since, self._phase = context.timeline.hand_over()
+        self._seconds, self._since, self.phase = context.timeline.hand_over()
         self._spent = self._cost = 0.0
         self._norm: float | None = None
         self._updates.checks.clearing.forget(self._updater)
@@ -89,7 +90,7 @@ class Routine:
         self.thread, self.stage = None, _BETWEEN
         self._earliest = context.publisher.steps + (0 if done else PAUSE_STEPS)
         context.publisher.after_routine(done, self._spent, self._cost, self._typical)
-        context.timeline.take_back(self._seconds, self._since, self._phase)
+        context.timeline.take_back(self._seconds, self._since, self.phase)
         if stage >= _IN_FORWARD:
             self._forward.take_back(self._call, has_ended=stage >= _FORWARDED)
             del self._call
@@ -105,9 +106,9 @@ class Routine:
 
     def switch(self, started: float, phase: int) -> None:
         seconds, now = self._seconds, perf_counter()
-        seconds[self._phase] += started - self._since
+        seconds[self.phase] += started - self._since
         seconds[OURS] += now - started
-        self._since, self._phase = now, phase
+        self._since, self.phase = now, phase
 
     def _sentinel(self) -> float | None:
         """A number that is zero, or not finite, if one small gradient is."""
@@ -139,7 +140,7 @@ class Routine:
         call.autocast = autocast_state() if torch._C._is_any_autocast_enabled() else ()
         if self._layer[0].is_random:
             call.random_state = {"cpu": torch.default_generator.get_state()}
-        self.stage = _IN_FORWARD
+        self.stage, self._size = _IN_FORWARD, size_of(args, kwargs)
         self.switch(started, FORWARD)
         return call
 
@@ -209,7 +210,8 @@ class Routine:
     def after_optimizer(self) -> None:
         started, seconds, publisher = perf_counter(), self._seconds, self._context.publisher
         seconds[OPTIMIZER] += started - self._since
-        facts = (publisher.steps, started, self._layer[0].name, self._site, self._loss, self._rate, self._norm)
+        name = self._layer[0].name
+        facts = (publisher.steps, started, name, self._site, self._loss, self._rate, self._norm, self._size)
         self._context.recorder.writer.defer(span_rows.of_routine_step, (facts, seconds, self._hidden), 2)
         publisher.steps += 1
         self._spent += sum(seconds)
@@ -217,7 +219,7 @@ class Routine:
         self._typical += (abs(self._loss) - self._typical) / 16
         self._left -= 1
         del self._call, self._frame
-        self.stage, self._norm, self._phase, self._since = _BETWEEN, None, OTHER, perf_counter()
+        self.stage, self._norm, self.phase, self._since = _BETWEEN, None, OTHER, perf_counter()
         self._seconds = [0.0, 0.0, 0.0, 0.0, 0.0, 0.0, self._since - started]
         if not self._left:
             self.end()

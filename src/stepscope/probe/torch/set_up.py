@@ -54,6 +54,11 @@ class SetUp:
         self._context.models.put_in_eval.set(values[0], callsite.user_line())
 
     @_door
+    def anomalies_asked_for(self, values: tuple[Any, ...], result: object) -> None:
+        if not self._context.replaying and values[1:2] != (False,):
+            self._context.anomaly_line = callsite.user_line()
+
+    @_door
     def adopt(self, objects: tuple[object, ...]) -> None:
         """Take note of what was made before we were attached."""
         for found in objects:

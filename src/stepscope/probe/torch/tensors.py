@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepscope.probe.records import Size
 from stepscope.probe.summaries import Shard
 from stepscope.probe.torch.memory import PLAIN_TYPES
 
+_TOKEN_TYPES = (torch.int64, torch.int32)
 DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 _MAX_DEPTH = 3
@@ -41,6 +43,16 @@ class Unseen:
     def __exit__(self, *error: Any) -> None:
         for guard in reversed(self._guards):
             guard.__exit__(*error)
+
+
+def size_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Size:
+    """The samples in a model's first input, and its tokens if it is a matrix of integers."""
+    first = args[0] if args else kwargs.get("input_ids")
+    if type(first) is not Tensor:
+        first = next((tensor for _, tensor in find_tensors((args, kwargs)) if tensor.ndim), None)
+    if first is None or first.is_nested or not (shape := first.shape):
+        return None, None
+    return shape[0], shape[0] * shape[1] if len(shape) == 2 and first.dtype in _TOKEN_TYPES else None
 
 
 def autocast_state() -> list[tuple[str, torch.dtype]]:

@@ -8,7 +8,7 @@ for the script; inside them it runs for us.
 from __future__ import annotations
 
 from threading import get_ident
-from time import perf_counter
+from time import perf_counter, time
 from types import FrameType
 from typing import Any
 
@@ -20,12 +20,18 @@ from stepscope.probe.recorder import Recorder
 from stepscope.probe.records import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER
 from stepscope.probe.torch.activations import Activations
 from stepscope.probe.torch.calls import ModelCall
+from stepscope.probe.torch.clock import Clock
+from stepscope.probe.torch.communication import Communication
+from stepscope.probe.torch.conditions import Conditions
 from stepscope.probe.torch.context import Context
 from stepscope.probe.torch.doors import door
 from stepscope.probe.torch.forward import Forward
 from stepscope.probe.torch.loaders import Loaders
 from stepscope.probe.torch.losses import Losses
 from stepscope.probe.torch.origin import Origin
+from stepscope.probe.torch.profiling.collectors import Profiling
+from stepscope.probe.torch.profiling.module_marks import ModuleMarks
+from stepscope.probe.torch.profiling.rivals import Rivals
 from stepscope.probe.torch.routine import Routine
 from stepscope.probe.torch.set_up import SetUp
 from stepscope.probe.torch.tensors import readable
@@ -44,11 +50,11 @@ _door = door("steps")
 
 
 class Tracker:
-    def __init__(self, recorder: Recorder, seconds_per_pass: float) -> None:
+    def __init__(self, recorder: Recorder, seconds_per_pass: float, rivals: Rivals) -> None:
         self.faults = recorder.faults
         self.context = context = Context(recorder)
         # Who looks at module calls. None is the cheap case, inside a model.
-        self.listener: Tracker | Activations | None = self
+        self.listener: Tracker | Activations | ModuleMarks | None = self
         self.passed = 0  # Module calls that went straight through.
         self.in_backward = False
         self._seconds_per_pass = seconds_per_pass
@@ -57,14 +63,16 @@ class Tracker:
         self._loaders = Loaders(context)
         losses = Losses(context)
         self._forward = Forward(context, losses, self._loaders)
-        self._origin = Origin(
-            context,
-            losses.taping,
-        )
+        self._origin = Origin(context, losses.taping)
         self._updates = Updates(context, self._forward, losses, self._origin, self._loaders)
         self._routine = Routine(context, self._forward, self._updates)
         self.set_up = SetUp(context, self._updates.updaters, self._updates.checks)
-        self._thread: int | None = None
+        self._clock = Clock(context, self._routine)
+        self._conditions = Conditions(context, rivals)
+        self.communication = Communication(context, self._clock)
+        self.profiling = Profiling(context, self._clock, self.communication, rivals)
+        self._windows = self.profiling.windows
+        self._marks: ModuleMarks | None = None
         self._in_forward = self._in_fetch = False
         self._hidden = 0.0
         self._last_backward = -_HANDOVER_SECONDS
@@ -76,19 +84,28 @@ class Tracker:
             self._gap.close()
         if self._updates.unsettled:
             self._updates.settle()
+        if self.context.publisher.steps >= self._windows.wake_at and not self._in_forward and self._is_between():
+            self.profiling.turn()
+
+    def _is_between(self) -> bool:
+        """Whether no batch is half done. A window that opened in one would see a backward pass with no forward pass."""
+        batch = self._timeline.batch
+        return batch.backward or not batch.grad or not batch.training
 
     def rank(self) -> int | None:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         return torch.distributed.get_rank() if distributed else None
 
     def _become_worker(self) -> bool:
-        if self._thread is not None or torch.utils.data.get_worker_info() is not None:
+        if self._clock.thread is not None or torch.utils.data.get_worker_info() is not None:
             return False
         recorder = self.context.recorder
         recorder.record.about["torch"] = str(torch.__version__)
         recorder.start(self.rank())
         self.context.publisher.begin()
-        self._thread = get_ident()
+        self._clock.thread = get_ident()
+        recorder.writer.chores += (self._conditions.note_compilations,)
+        self.profiling.begin_training()
         if not self._timeline.batch.seconds[DATA]:
             self._timeline.forget_time()
         return True
@@ -107,13 +124,17 @@ class Tracker:
         layer = context.models.identify(module)
         if layer is None:
             return None
-        if get_ident() != self._thread and not self._become_worker():
+        if get_ident() != self._clock.thread and not self._become_worker():
             self._gap.close()
             context.recorder.missed("model calls on other threads", "one thread per process is followed")
             return None
         self._begin()
         call = self._forward.begin(layer, module, args, kwargs)
         self._in_forward, self.listener = True, self._forward.activations
+        if self.profiling.tracer.marks_modules:
+            self.listener = self._marks = ModuleMarks(context, layer, self._forward.activations)
+        if self._windows.ending is not None and call.grad and module.training:
+            self._windows.pause_ending()
         self._timeline.resume(FORWARD)
         return call
 
@@ -126,6 +147,9 @@ class Tracker:
             return
         timeline = self._timeline
         timeline.pause()
+        if self._marks is not None:
+            self._marks.end()
+            self._marks = None
         self._forward.end(call, module, output)
         timeline.batch.hidden += (self.passed + _UNTIMED_PASSES) * self._seconds_per_pass
         self._hidden = timeline.batch.hidden if not self.context.publisher.reads else self._hidden
@@ -134,7 +158,7 @@ class Tracker:
 
     @_door
     def before_fetch(self, args: Arguments, kwargs: dict[str, Any]) -> object:
-        if self.listener is not self or self._thread not in (None, get_ident()):
+        if self.listener is not self or self._clock.thread not in (None, get_ident()):
             return None
         if self._routine.thread is not None:
             if id(args[0]) == self._loaders.settled and self._routine.fetching(True):
@@ -142,8 +166,10 @@ class Tracker:
                 return args[0], OTHER
             self._routine.end()
         self._begin()
-        if self._thread is None:
+        if self._clock.thread is None:
             self._timeline.forget_time()
+        if isinstance(args[0], torch.utils.data.DataLoader):
+            self.profiling.loader_launches.append(time())
         self._timeline.before_fetch()
         self._forward.forget_calls()
         self._in_fetch, self.listener = True, None
@@ -166,8 +192,9 @@ class Tracker:
 
     @_door
     def before_backward(self, args: Arguments, kwargs: dict[str, Any]) -> object:
-        ours = get_ident() == self._thread
+        ours = get_ident() == self._clock.thread
         if ours and self._routine.thread is not None and self._routine.before_backward(args):
+            self.communication.expect_gradients(args[0])
             self.in_backward, self.listener = True, None
             return None, OTHER, self
         # What follows an eager forward pass is eager too.
@@ -182,6 +209,13 @@ class Tracker:
         if self._loaders.latest is not None:
             self._loaders.fed_training()
         loss = self._updates.before_backward(root if isinstance(root, Tensor) else None)
+        if isinstance(root, Tensor):
+            if self.context.publisher.sampled:
+                self.communication.has_peers()
+                self._conditions.look(root.device)
+            self.communication.expect_gradients(root)
+        if self._windows.ending is not None:
+            self._windows.pause_ending()
         token = loss, self._timeline.phase, self.listener
         self.in_backward, self.listener = True, None
         self._timeline.resume(BACKWARD)
@@ -189,10 +223,10 @@ class Tracker:
 
     def _take_over(self) -> bool:
         """Follow the thread that trains, if the one that we follow does not."""
-        if self._thread is None or self._in_forward or perf_counter() - self._last_backward < _HANDOVER_SECONDS:
+        if self._clock.thread is None or self._in_forward or perf_counter() - self._last_backward < _HANDOVER_SECONDS:
             return False
         self._routine.end()
-        self._thread = get_ident()
+        self._clock.thread = get_ident()
         return True
 
     @_door
@@ -213,6 +247,8 @@ class Tracker:
                 self._updates.after_backward(loss)
         finally:
             self.in_backward, self.listener = False, listener
+        if self._windows.ending is not None:
+            self._windows.restart_ending()
         self._timeline.resume(phase)
 
     @_door
@@ -222,7 +258,7 @@ class Tracker:
         if self.in_backward:
             self._updates.stepped_in_backward = True
         elif (self._timeline.batch.backward or is_eager()) and (
-            get_ident() == self._thread or (has_closure and self._become_worker())
+            get_ident() == self._clock.thread or (has_closure and self._become_worker())
         ):
             self._timeline.pause()
             if self._gap.is_open:
@@ -235,19 +271,21 @@ class Tracker:
         if self._routine.thread == get_ident():
             self._updates.optimizer_steps += 1
             self._routine.after_optimizer()
-        elif self._updates.stepping is not None and get_ident() == self._thread and not self.in_backward:
+        elif self._updates.stepping is not None and get_ident() == self._clock.thread and not self.in_backward:
             self._timeline.pause()
             ended = self._updates.after_step()
             self._timeline.resume(OPTIMIZER if not ended else FORWARD if self._in_forward else OTHER)
-            if ended and self.listener is self and not self.context.publisher.reads:
-                self._routine.begin(optimizer, get_ident(), self._hidden)
+            if self._windows.ending is not None:
+                self._windows.restart_ending()
+            elif ended and self.listener is self and not self.context.publisher.reads:
+                self._routine.begin(optimizer, get_ident(), self._hidden, self._windows.wake_at)
 
     @_door
     def before_clip(self, parameters: list[Tensor], limit: object, norm: object) -> object:
         """`norm` is the gradients' L2 norm, where the clipping has computed that."""
         if self._routine.thread == get_ident() and self._routine.before_clip(parameters, norm):
             return OTHER
-        if get_ident() != self._thread or self.in_backward or not (self._timeline.batch.backward or is_eager()):
+        if get_ident() != self._clock.thread or self.in_backward or not (self._timeline.batch.backward or is_eager()):
             return None
         self._gap.close()
         self._timeline.pause()
@@ -269,7 +307,7 @@ class Tracker:
     def before_scaler(self, args: Arguments, kwargs: dict[str, Any]) -> object:
         """Any of a loss scaler's methods, whose first argument is a loss or an optimizer."""
         values = (*args, *kwargs.values())
-        if get_ident() != self._thread or len(values) < 2 or not values[0].is_enabled() or not is_eager():
+        if get_ident() != self._clock.thread or len(values) < 2 or not values[0].is_enabled() or not is_eager():
             return None
         self._routine.end()
         self._gap.close()
@@ -306,7 +344,7 @@ class Tracker:
         context, rest = self.context, {}
         for name, value in values.items():
             tensor = readable(value) if isinstance(value, Tensor) and value.numel() == 1 else None
-            if tensor is None or context.courier.is_direct(tensor) or get_ident() != self._thread:
+            if tensor is None or context.courier.is_direct(tensor) or get_ident() != self._clock.thread:
                 rest[name] = value if tensor is None else tensor
                 continue
             later, step = context.courier.number(tensor), self.step_for_log(0)
@@ -319,7 +357,7 @@ class Tracker:
 
     def step_for_log(self, otherwise: int) -> int:
         """The step under way, or the one that has just ended."""
-        if self._thread is None:
+        if self._clock.thread is None:
             return otherwise
         batch, steps = self._timeline.batch, self.context.publisher.steps
         under_way = (
@@ -330,8 +368,9 @@ class Tracker:
     def finish(self, by_itself: bool) -> None:
         self._gap.close()
         self.listener = None
-        if self._thread is not None:
+        if self._clock.thread is not None:
             self._finish(by_itself)
+        self.profiling.finish()
 
     @_door
     def _finish(self, by_itself: bool) -> None:

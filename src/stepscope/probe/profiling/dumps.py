@@ -1,0 +1,36 @@
+"""Lets the supervisor get the stack of a process that cannot answer, because it holds the GIL."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import socket
+from pathlib import Path
+
+from stepscope.format.layout import RunFolder
+
+SIGNAL = signal.SIGURG  # It is ignored by default, so it harms no process that lacks the handler.
+
+
+def dump_file(folder: RunFolder) -> Path:
+    """One for all processes of a machine, which are asked one after the other."""
+    return folder.live / f"{socket.gethostname()}.stacks"
+
+
+class Dumps:
+    def __init__(self, folder: RunFolder) -> None:
+        self._file: int | None = None
+        if signal.getsignal(SIGNAL) is signal.SIG_DFL:
+            try:
+                self._file = os.open(dump_file(folder), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            except OSError:
+                return
+            # The main thread alone: reading the frames of threads that go on running can crash.
+            faulthandler.register(SIGNAL, self._file, all_threads=False)
+
+    def remove(self) -> None:
+        """The file stays open: the script may have closed it, and been given its number for another."""
+        if self._file is not None and signal.getsignal(SIGNAL) is signal.SIG_DFL:
+            faulthandler.unregister(SIGNAL)
+        self._file = None

@@ -1,0 +1,102 @@
+"""What is done beside the training, each time that the writer's thread wakes: samples, and answers to requests."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from stepscope.format import control
+from stepscope.format.errors import StepscopeError
+from stepscope.format.files import replace_file, strict_json
+from stepscope.format.processes import read_processes
+from stepscope.format.profiling import parse_plans
+from stepscope.format.rows import StackRow
+from stepscope.probe.faults import contained
+from stepscope.probe.profiling.garbage import Garbage
+from stepscope.probe.profiling.stack_samples import Position
+from stepscope.probe.profiling.stacks import stack_of
+from stepscope.probe.profiling.windows import Order, Windows
+from stepscope.probe.publisher import Publisher
+from stepscope.probe.recorder import Recorder
+
+
+class Loop(Protocol):
+    """What the sentry needs of a framework's adapter."""
+
+    thread: int | None  # The one that trains.
+
+    def position(self) -> Position: ...
+
+
+class Sentry:
+    def __init__(
+        self,
+        recorder: Recorder,
+        publisher: Publisher,
+        windows: Windows,
+        loop: Loop,
+        collectives: Callable[[], dict[str, Any]],
+    ) -> None:
+        self.faults = recorder.faults
+        self._recorder = recorder
+        self._windows = windows
+        self._loop = loop
+        self._collectives = collectives
+        self._settings = recorder.settings
+        self._inbox = control.Inbox(recorder.folder, recorder.launch)
+        self._garbage = Garbage(functools.partial(getattr, publisher, "steps"))
+        self._sampled = time.perf_counter()
+        self._launched: float | None = None
+        recorder.writer.chores += (self._sample, self._read_requests)
+
+    @contained("stack samples")
+    def _sample(self) -> None:
+        writer, (step, phase), now = self._recorder.writer, self._loop.position(), time.perf_counter()
+        stack, pauses = stack_of(self._loop.thread) if self._settings.profiling else None, self._garbage.take()
+        ms, self._sampled = (now - self._sampled) * 1e3, now
+        if stack is not None:
+            phase = "stepscope" if stack.in_probe else phase
+            row = StackRow(None, step, time.time(), "main", phase, ms, stack.function, stack.where, [*stack.frames])
+            writer.put("stacks", row)
+        for pause in pauses if self._settings.profiling else ():
+            writer.put("spans", pause)
+
+    @contained("live control")
+    def _read_requests(self) -> None:
+        for request in self._inbox.new():
+            if request.kind == "set":
+                self._settings = control.after(self._settings, [request])
+                self._windows.allow(self._settings.profiling)
+            elif request.kind == "stacks":
+                self._answer(request)
+            elif request.kind == "profile":
+                self._order(request)
+        if self._settings.profile:
+            self._windows.pass_time(time.time() - self._launch_time())
+
+    def _launch_time(self) -> float:
+        if self._launched is None:
+            launchers = read_processes(self._recorder.folder, "launcher")
+            self._launched = launchers[-1].started if launchers else self._recorder.manifest.created
+        return self._launched
+
+    def _order(self, request: control.Request) -> None:
+        workers = request.data.get("workers")
+        if not workers or self._recorder.record.name in workers:
+            with contextlib.suppress(StepscopeError):  # A later release may ask for what this one lacks.
+                for plan in parse_plans(request.data.get("profile")):
+                    self._windows.add(Order(plan, str(request.data.get("reason", "request")), request.name))
+
+    def _answer(self, request: control.Request) -> None:
+        (step, phase), stack = self._loop.position(), stack_of(self._loop.thread)
+        answer = {"step": step, "phase": phase, **(stack._asdict() if stack else {}), **self._collectives()}
+        with contextlib.suppress(OSError):
+            path = control.answer_path(self._recorder.folder, request.name, self._recorder.record.name)
+            replace_file(path, strict_json(answer))
+
+    def remove(self) -> None:
+        self._garbage.remove()
+        self._loop.thread = None

@@ -1,0 +1,68 @@
+"""Another thread's Python stack, as text."""
+
+from __future__ import annotations
+
+import gc
+import operator
+import sys
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from stepscope.probe import callsite
+
+MOST_FRAMES = 96
+
+_CACHE_LIMIT = 8192
+_call = operator.methodcaller("__call__")
+
+# By the code's id and the line. The entry keeps the code alive.
+_known: dict[tuple[int, int], tuple[CodeType, str, str, str | None]] = {}
+
+
+class Stack(NamedTuple):
+    frames: tuple[str, ...]  # Outermost first, without ours.
+    function: str | None  # The innermost of the user's own.
+    where: str | None
+    in_probe: bool = False  # The thread is at work for us.
+
+
+def stack_of(thread: int | None) -> Stack | None:
+    frame = None if thread is None else _current_frames().get(thread)
+    if frame is None:
+        return None
+    places = []
+    while frame is not None:
+        places.append(_place(frame))
+        frame = frame.f_back
+    own = next((place for place in places if place[2] == "user"), None)
+    frames = [place[1] for place in reversed(places) if place[2] in ("user", "library")]
+    if len(frames) > MOST_FRAMES:
+        frames[MOST_FRAMES // 2 : 1 - MOST_FRAMES // 2] = ["..."]
+    in_probe = any(place[2] == "door" for place in places)
+    return Stack(tuple(frames), own and own[0].co_name, own and own[3], in_probe)
+
+
+def _current_frames() -> dict[int, FrameType]:
+    # Before Python 3.12, a garbage collection inside this call can deadlock. `map` lets no thread run in between.
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames()
+    results: list[Any] = list(map(_call, (gc.isenabled, gc.disable, sys._current_frames, gc.enable)))
+    if not results[0]:
+        gc.disable()
+    return dict(results[2])
+
+
+def _place(frame: FrameType) -> tuple[CodeType, str, str, str | None]:
+    code, line = frame.f_code, frame.f_lineno or 0
+    place = _known.get((id(code), line))
+    if place is None:
+        if len(_known) >= _CACHE_LIMIT:
+            _known.clear()
+        path = code.co_filename
+        if callsite.is_ours(path) or code.co_name == "_stand_in":
+            owner = "door" if code.co_name == "guarded" else "wrapper"
+        else:
+            owner = "user" if callsite.is_users(path) and not path.startswith("<") else "library"
+        where = f"{callsite.short_path(path)}:{line}"
+        place = _known[id(code), line] = (code, f"{code.co_name} ({where})", owner, where)
+    return place

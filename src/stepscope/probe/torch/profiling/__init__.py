@@ -1,0 +1,1 @@
+"""The windows that need PyTorch: operators, collectives and the data loader."""

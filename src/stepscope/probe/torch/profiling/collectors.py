@@ -1,0 +1,60 @@
+"""The profiling of one process: its windows, and what fills each kind."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+
+from stepscope.probe.faults import contained
+from stepscope.probe.profiling.python import PythonCollector
+from stepscope.probe.profiling.sentry import Sentry
+from stepscope.probe.profiling.window import Collector
+from stepscope.probe.profiling.windows import Windows
+from stepscope.probe.torch.clock import Clock
+from stepscope.probe.torch.communication import Communication
+from stepscope.probe.torch.context import Context
+from stepscope.probe.torch.profiling.loading import LoaderCollector
+from stepscope.probe.torch.profiling.rivals import Rivals
+from stepscope.probe.torch.profiling.tracer import TraceCollector, Tracer
+
+
+class Profiling:
+    def __init__(self, context: Context, clock: Clock, communication: Communication, rivals: Rivals) -> None:
+        self.faults = context.faults
+        self.tracer = Tracer(context, communication, rivals)
+        self.loader_launches: collections.deque[float] = collections.deque(maxlen=16)
+        makers: dict[str, Callable[[], Collector]] = {
+            "operators": lambda: TraceCollector(self.tracer),
+            "collectives": lambda: TraceCollector(self.tracer),
+            "python": lambda: PythonCollector(clock.position),
+            "dataloader": lambda: LoaderCollector(clock.position, self.loader_launches),
+        }
+        self.windows = Windows(context.recorder, context.timeline, context.publisher, makers)
+        self._context = context
+        self._clock = clock
+        self._communication = communication
+        self._sentry: Sentry | None = None
+
+    @contained("profiling")
+    def begin_training(self) -> None:
+        context = self._context
+        self._sentry = Sentry(context.recorder, context.publisher, self.windows, self._clock, self._communication.state)
+        self.windows.begin_training()
+
+    def turn(self) -> None:
+        self.windows.turn()
+        try:
+            self.tracer.settle()
+        except Exception as error:
+            for window in self.tracer.windows:
+                self.windows.fail(window, error)
+
+    def finish(self) -> None:
+        if self._sentry is not None:
+            self._sentry.remove()
+        self.windows.finish()
+
+    def abandon(self) -> None:
+        if self._sentry is not None:
+            self._sentry.remove()
+        self.windows.abandon()

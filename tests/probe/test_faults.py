@@ -62,6 +62,7 @@ def training_that_reaches_every_hook(nan_in_loss=False):
     if session.current is not None:
         session.current.adopt((model,))
     model.load_state_dict(model.state_dict())
+    torch.autograd.set_detect_anomaly(False)
     for _ in range(2):
         by_hand.zero_grad()
         F.cross_entropy(by_hand(inputs), labels).backward()

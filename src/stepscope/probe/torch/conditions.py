@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from typing import Any
 
 import torch
@@ -30,6 +31,7 @@ class Conditions:
         self._switches: object = None
         self._changes = self._compilations = 0
         self._last_compilation: object = None
+        self._since = time.time()
 
     @contained("threads and switches")
     def look(self, device: torch.device) -> None:
@@ -65,7 +67,8 @@ class Conditions:
         known = next((place for place, each in enumerate(latest) if each is self._last_compilation), -1)
         for each in latest[known + 1 :]:
             self._last_compilation = each
-            if each.co_name and each.compile_id and self._compilations < _MOST_EVENTS:
+            is_ours = (each.start_time or 0) >= self._since  # The list outlives a run, and is copied by a fork.
+            if is_ours and each.co_name and each.compile_id and self._compilations < _MOST_EVENTS:
                 self._compilations += 1
                 frame, _, number = each.compile_id.rpartition("/")
                 data = {

@@ -26,13 +26,27 @@ def pattern(text):
 def make_parser():
     parser = argparse.ArgumentParser(prog="python -m zoo", description=__doc__)
     add = parser.add_argument
-    add("--seeds", type=positive, default=3, metavar="N", help="run each case on N seeds (default: 3)")
-    add("--jobs", type=positive, default=2, metavar="N", help="runs at a time (default: 2)")
+    add("--seeds", type=positive, default=3, metavar="N", help="run each case but a job on N seeds (default: 3)")
+    add("--jobs", type=positive, default=2, metavar="N", help="forked runs at a time (default: 2)")
     add("--only", type=pattern, default="", metavar="PATTERN", help="a regular expression for a case's name or group")
-    add("--short", action="store_const", const=1, dest="seeds", help="one seed")
+    add("--kind", choices=["forked", "job"], help="only the quick forked runs, or only those under `stepscope run`")
+    add("--short", action="store_true", help="one seed, and the chief jobs without their twins")
     add("--verbose", action="store_true", help="print each run, with its curve and all of its findings")
     add("--keep", type=Path, metavar="DIR", help="keep the runs in this new or empty folder")
     return parser
+
+
+def runs_of(case, options):
+    """Whether it is faulty, and its seed, for each run that the options ask of a case."""
+    named = options.only.search(case.name) or options.only.fullmatch(case.group)
+    if not named or options.kind == ("forked" if case.job else "job"):
+        return []
+    forms = [True, False] if case.causes else [False]
+    if not case.job:
+        return [(faulty, seed) for faulty in forms for seed in range(1 if options.short else options.seeds)]
+    if options.short:
+        forms = forms[:1] if case.job.short else []
+    return [(faulty, 0) for faulty in forms]
 
 
 def main():
@@ -43,24 +57,23 @@ def main():
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # So that the runs are ended too.
 
     os.environ["OMP_NUM_THREADS"] = "1"  # It is read when torch is imported.
-    from zoo import score, trial
+    from zoo import job, score, trial
     from zoo.cases import CASES
 
-    trials = [
-        trial.Trial(case, faulty, seed)
-        for case in CASES
-        if options.only.search(case.name) or options.only.fullmatch(case.group)
-        for faulty in ([True, False] if case.causes else [False])
-        for seed in range(options.seeds)
-    ]
+    trials = [trial.Trial(case, faulty, seed) for case in CASES for faulty, seed in runs_of(case, options)]
     if not trials:
-        parser.error(f"no case matches {options.only.pattern!r}")
+        parser.error(f"no case matches {options.only.pattern!r}" + (" in the short form" if options.short else ""))
+
+    def run_all(root):
+        if forked := [each for each in trials if not each.case.job]:
+            yield from trial.run_all(forked, root, options.jobs)
+        yield from job.run_all([each for each in trials if each.case.job], root)
 
     verdicts = []
     with tempfile.TemporaryDirectory(prefix="zoo-") as scratch:
         root = (options.keep or Path(scratch)).absolute()
         root.mkdir(parents=True, exist_ok=True)
-        with contextlib.closing(trial.run_all(trials, root, options.jobs)) as finished:
+        with contextlib.closing(run_all(root)) as finished:
             for done, result in finished:
                 verdicts.append(verdict := score.Verdict(done, result))
                 if options.verbose:
@@ -68,7 +81,7 @@ def main():
                 elif verdict.complaint:
                     print(verdict.complaint, flush=True)
 
-    print(f"\n{score.table(verdicts)}\n")
+    print(f"\n{score.tables(verdicts)}\n")
     shortfalls = score.shortfalls(verdicts)
     print(f"Failed. {'; '.join(shortfalls)}" if shortfalls else "Passed.")
     return 1 if shortfalls else 0

@@ -24,6 +24,7 @@ from stepscope.probe.session import Session
 from stepscope.rules.engine import diagnose
 from stepscope.store.reader import Store
 from zoo.case import Case
+from zoo.parts import datasets
 
 TIME_LIMIT = 120  # Seconds, for a run that takes about one on an idle machine.
 
@@ -37,11 +38,13 @@ class Trial:
     case: Case
     faulty: bool
     seed: int
+    workers: int | None = None  # Loader workers, where a finding's advice is tried.
 
     @property
     def name(self):
         twin = " (twin)" if self.case.causes and not self.faulty else ""
-        return f"{self.case.name}{twin} seed {self.seed}"
+        advice = "" if self.workers is None else f" with {self.workers} workers"
+        return f"{self.case.name}{twin}{advice} seed {self.seed}"
 
     def folder(self, root):
         return root / "-".join(self.name.replace("/", " ").replace("(twin)", "twin").split())
@@ -52,6 +55,7 @@ class Result:
     findings: list = field(default_factory=list)
     curve: list = field(default_factory=list)
     trouble: str | None = None  # Why the run says nothing about the rules' accuracy.
+    measures: list = field(default_factory=list)  # Of a job.
 
     @property
     def ends(self):
@@ -64,6 +68,7 @@ def run_all(trials, root, jobs):
     """Yield each trial with its result, as they finish."""
     for module in _PRELOADED:
         importlib.import_module(module)
+    datasets.raw_digits()
     torch.set_num_threads(1)  # OpenMP's threads would not survive a fork.
     gc.freeze()  # Or a collection in a child would copy most of the memory that it shares.
     waiting, running = list(reversed(trials)), {}
@@ -125,14 +130,19 @@ def _conduct(trial, folder):
     )
     # This is what `stepscope.open(path).findings` does, and it also tells which rules failed.
     diagnosis = diagnose(Store(run.path))
-    troubles = {f"the probe disabled {feature} ({why})" for part in disabled for feature, why in part.items()}
+    result = Result(diagnosis.findings, curves[0], own_faults(diagnosis, disabled))
+    (folder / "result.pickle").write_bytes(pickle.dumps(result))
+
+
+def own_faults(diagnosis, disabled):
+    """What failed in stepscope itself, or None. `disabled` holds each process's disabled features."""
+    troubles = {f"stepscope disabled {feature} ({why})" for part in disabled for feature, why in part.items()}
     troubles.update(
         f"rule {rule} failed ({diagnosis.reasons.get(rule)})"
         for rule, outcome in diagnosis.rules.items()
         if outcome == "failed"
     )
-    result = Result(diagnosis.findings, curves[0], "; ".join(sorted(troubles)) or None)
-    (folder / "result.pickle").write_bytes(pickle.dumps(result))
+    return "; ".join(sorted(troubles)) or None
 
 
 def _record_ranks(trial, folder, run, manifest):

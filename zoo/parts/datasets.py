@@ -1,12 +1,18 @@
 """Each function gives inputs and targets in random order, with float inputs at about unit scale."""
 
+import functools
+
 import torch
-from sklearn.datasets import load_digits
 
 VOCABULARY = 16
 LENGTH = 12
 
-_DIGITS = load_digits()  # Once, rather than in each forked run.
+
+@functools.cache
+def raw_digits():
+    from sklearn.datasets import load_digits  # Slow to import, and no job needs it.
+
+    return load_digits()
 
 
 def points(count=2560, classes=10):
@@ -22,9 +28,10 @@ def surface(count=2560, noise=0.1):
 
 
 def digits():
-    order = torch.randperm(len(_DIGITS.target))
-    images = torch.tensor(_DIGITS.images, dtype=torch.float32).unsqueeze(1)[order]
-    return (images - images.mean()) / images.std(), torch.tensor(_DIGITS.target)[order]
+    raw = raw_digits()
+    order = torch.randperm(len(raw.target))
+    images = torch.tensor(raw.images, dtype=torch.float32).unsqueeze(1)[order]
+    return (images - images.mean()) / images.std(), torch.tensor(raw.target)[order]
 
 
 def sentences(count=4608):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, TensorDataset
 
 from zoo.parts import datasets, models
@@ -30,6 +31,10 @@ class Task:
     def keep_own_shard(self):
         self.training = tuple(part[dist.get_rank() :: dist.get_world_size()] for part in self.training)
 
+    def replicate(self):
+        self.keep_own_shard()
+        self.model = DistributedDataParallel(self.model)
+
     def adam(self, parameters=None, **options):
         return torch.optim.Adam(parameters or self.model.parameters(), **{"lr": self.rate, **options})
 
@@ -51,6 +56,12 @@ class Task:
             if scheduler:
                 scheduler.step()
         return losses
+
+    def steps(self, batches):
+        """Like `fit`, but yields each loss as its step ends."""
+        optimizer = self.adam()
+        for inputs, targets in self.batches(batches) if isinstance(batches, int) else batches:
+            yield descend(optimizer, self.loss(self.model(inputs), targets))
 
     def fit_in_float16(self, batches, scale=2.0**12):
         optimizer, scaler = self.adam(), torch.amp.GradScaler("cpu", init_scale=scale)
@@ -103,6 +114,18 @@ def regularised_mlp():
 
 def layer_norm_mlp():
     return Task(models.perceptron(norm=nn.LayerNorm), *split(datasets.points(), 2048))
+
+
+def wide_mlp():
+    """Steps that are long enough to time, and more data than a job gets through."""
+    model = models.perceptron(width=640, depth=3)
+    return Task(model, *split(datasets.points(140_000), 131_072), batch_size=128, rate=3e-4)
+
+
+def deep_mlp():
+    """Many small operators."""
+    model = models.residual_network(blocks=12)
+    return Task(model, *split(datasets.points(140_000), 131_072), batch_size=128, rate=1e-3)
 
 
 def binary():

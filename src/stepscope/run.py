@@ -25,6 +25,18 @@ from stepscope.store.tensors import SavedTensors
 from stepscope.views.plots import Plots
 
 _KINDS = ("weight", "gradient", "update", "activation", "input", "prediction", "label")
+_SPAN_KINDS = (
+    "phase",
+    "module",
+    "operator",
+    "kernel",
+    "collective",
+    "worker_start",
+    "fetch",
+    "collate",
+    "queue_wait",
+    "gc",
+)
 
 
 class Run:
@@ -119,6 +131,20 @@ class Run:
     def system(self) -> pd.DataFrame:
         """Samples of CPU, memory, disk, network and GPUs."""
         return self._read("system")
+
+    def spans(self, name: str = "*", *, kind: str | None = None) -> pd.DataFrame:
+        """What ran during profiling windows: phases, modules, operators, kernels, collectives and the loader's work.
+
+        `name` may have the wildcards `*` and `?`. `kind` is one such as "operator", "kernel" or "fetch".
+        """
+        if kind is not None and kind not in _SPAN_KINDS:
+            raise unknown_name("kind", kind, _SPAN_KINDS)
+        rows = self._read("spans")
+        return _matching(rows if kind is None else rows[rows["kind"] == kind], name)
+
+    def stacks(self) -> pd.DataFrame:
+        """Samples of Python stacks, each with the time that it stands for and the innermost line of your own."""
+        return self._read("stacks")
 
     def _read(self, table: str) -> pd.DataFrame:
         with self._reading(stacklevel=5):

@@ -1,9 +1,11 @@
 """Made-up rows of a run that was profiled in every way."""
 
-import time
-
+from stepscope.format.layout import Manifest, create_run
+from stepscope.format.processes import ProcessRecord
 from stepscope.format.rows import SystemRow
-from support.rows import add_worker, event, span, stack, step, stored_run
+from stepscope.format.settings import Settings
+from support.planted.machine import START, simulated_job
+from support.rows import add_worker, event, span, stack, step
 
 STEPS = 40
 STEP_SECONDS = 0.1
@@ -87,10 +89,28 @@ def system(start, count=12, **columns):
     return [row._replace(time=start + n / 2, **columns) for n in range(count)]
 
 
+def launched(path, start, seconds, *ranks):
+    """A finished run of these workers' rows, with the first one's system samples, that lasted so long."""
+    folder = create_run(path, Manifest.new("train.py", ["python", "train.py"], Settings()))
+    ProcessRecord("launcher", "launcher", started=start, ended=start + seconds, exit_code=0).claim(folder)
+    for number, rows in enumerate(ranks):
+        own = [row for row in rows if not isinstance(row, SystemRow)]
+        add_worker(folder, f"rank{number}" if len(ranks) > 1 else "main", own)
+    add_worker(folder, "monitor", [row for row in ranks[0] if isinstance(row, SystemRow)], role="monitor")
+    return folder
+
+
+def eight_gpus(path="run"):
+    """Five idle seconds, 13.2 of training and two more. Rank 3 takes 30 ms longer for its data, and the others wait."""
+    usual = {"seconds": 13.2, "gpus": (90, 88, 91, 45, 89, 90, 87, 92)}
+    ranks = [
+        simulated_job(device=f"cuda:{n}", data_ms=1 + 30 * (n == 3), communication_ms=2 + 30 * (n != 3), **usual)
+        for n in range(8)
+    ]
+    return launched(path, START, 20.2, *ranks)
+
+
 def profiled_run(path="run"):
     """Two ranks. The second waits 30 ms a step for the first."""
-    start = time.time() + 0.5
-    folder = stored_run(path, profiled(start), worker="rank0")
-    add_worker(folder, "rank1", profiled(start, wait_ms=30.0))
-    add_worker(folder, "monitor", system(start - 0.4, 10), role="monitor")
-    return folder
+    start = START + 0.5
+    return launched(path, START, 5, [*profiled(start), *system(start - 0.4, 10)], profiled(start, wait_ms=30.0))

@@ -1,11 +1,13 @@
 import io
 import math
 import re
+import time
 
 import pyte
 import pytest
-from support import planted
+from support import planted, profiles
 from support.planted import FAULTS
+from support.planted.machine import START
 from support.rows import add_worker, step, steps, stored_run
 
 from stepscope.rules.engine import diagnose
@@ -56,7 +58,8 @@ def test_the_summary_tells_what_where_and_the_fix():
     ("path", "ending"), [("run", {}), ("deep/" * 40 + "run", crash(message="long " * 200))], ids=["plain", "crowded"]
 )
 def test_the_summary_fits_one_screen_and_has_no_empty_rows(count, path, ending):
-    folder = stored_run(path, [*many_findings(count), *steps(planted.learning())], name="n" * 90, **ending)
+    counted = steps(planted.learning(), samples=512, tokens=2**20, communication_ms=0.5)
+    folder = stored_run(path, [*many_findings(count), *counted, *profiles.system(time.time())], name="n" * 90, **ending)
     folder.report.touch()
     text, screen = printed(folder), pyte.Screen(80, 24)
     pyte.Stream(screen).feed(text.replace("\n", "\r\n"))
@@ -104,6 +107,15 @@ def test_a_nan_on_one_of_two_workers_is_not_averaged_away():
     assert "3 steps · 2 workers" in text
     assert "non_finite · step 2 · loss · train.py:9 · rank1" in text
     assert "2 → NaN in training" in text
+
+
+def test_the_summary_tells_throughput_and_even_a_small_wait_for_other_ranks():
+    rows = profiles.timed_steps(START, data_ms=38.0, tokens=64_000)
+    text = " ".join(printed(profiles.launched("run", START, 5, rows, rows)).split())
+    assert (
+        "Time 100 ms a step, 640 samples/s, 1.28 million tokens/s: "
+        "data 38%, backward 30%, forward 20%, optimizer 5%, communication 2% "
+    ) in text
 
 
 def test_a_layer_that_has_only_a_number_is_called_a_layer():

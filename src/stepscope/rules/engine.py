@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from typing import Literal
 
@@ -29,6 +29,7 @@ class Diagnosis:
     rules: dict[str, Outcome]
     reasons: dict[str, str]  # Why a rule had no data, or failed.
     headlines: dict[str, str] = field(default_factory=dict)  # What each rule looks for.
+    parameters: dict[str, dict[str, object]] = field(default_factory=dict)  # Of the built-in rules.
 
     @property
     def failed(self) -> list[str]:
@@ -89,7 +90,12 @@ class Engine:
         for name, failure in self.failures.items():
             outcomes[name], reasons[name] = "failed", explain(failure)
         headlines = {name: headline(type(rule)) for name, rule in self._rules.items()}
-        return Diagnosis(arrange(findings, self._rules), outcomes, reasons, headlines)
+        parameters = {
+            name: {f.name: getattr(rule, f.name) for f in fields(rule)}
+            for name, rule in self._rules.items()
+            if is_built_in(type(rule))
+        }
+        return Diagnosis(arrange(findings, self._rules), outcomes, reasons, headlines, parameters)
 
     def _is_ignored(self, finding: Finding) -> bool:
         # A NaN spoils the whole model, wherever it was born.

@@ -9,11 +9,12 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from stepscope.format.rows import PHASES
 from stepscope.store.reader import Store
 from stepscope.store.tables import to_frame
+from stepscope.views.clock import Clock
+from stepscope.views.timing import COLUMNS, TIMES, Timing
+from stepscope.views.usage import Usage
 
-TIMES = ["duration_ms", *(f"{phase}_ms" for phase in PHASES)]
 SAMPLED_STEPS = 160
 
 _STEP_COLUMNS = [
@@ -56,7 +57,15 @@ class Curves:
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        return self._store.frame("steps", [*_STEP_COLUMNS, *TIMES])
+        return self._store.frame("steps", [*_STEP_COLUMNS, *COLUMNS])
+
+    @cached_property
+    def clock(self) -> Clock:
+        return Clock(self._store.manifest.created, self._store.processes())
+
+    @cached_property
+    def timing(self) -> Timing:
+        return Timing(self.steps, self.clock)
 
     @cached_property
     def offsets(self) -> dict[int, int]:
@@ -72,7 +81,7 @@ class Curves:
     @cached_property
     def train(self) -> pd.DataFrame:
         """One row per training step: the mean over the workers."""
-        rows = self._placed(self.steps[self.steps["mode"] == "train"], "train_step")
+        rows = self._placed(self.steps[[*_STEP_COLUMNS, *TIMES]][self.steps["mode"] == "train"], "train_step")
         if rows["x"].is_unique:
             return rows.sort_values("x").reset_index(drop=True)
         how = {"non_finite": "any", **dict.fromkeys(["loss", "lr", "grad_norm", "loss_scale", *TIMES], "mean")}
@@ -106,6 +115,16 @@ class Curves:
         return self._placed(to_frame(pa.concat_tables(parts)).merge(keys.iloc[chosen]), "step")
 
     @cached_property
-    def system(self) -> pd.DataFrame:
-        rows = self._store.frame("system").sort_values("time")
-        return rows.assign(x=rows["time"] - self._store.manifest.created)
+    def machines(self) -> list[Usage]:
+        return Usage.by_host(self._store.arrow("system"), self.clock)
+
+    @property
+    def usage(self) -> Usage:
+        """Of the machine that was sampled first."""
+        return self.machines[0]
+
+    @cached_property
+    def sampled_lines(self) -> pd.DataFrame:
+        """Which of the user's lines the training thread was in, by step and time."""
+        rows = self._store.frame("stacks", ["worker", "attempt", "step", "time", "lane", "ms", "function", "where"])
+        return rows[(rows["lane"] == "main") & rows["function"].notna()]

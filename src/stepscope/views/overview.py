@@ -8,14 +8,18 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
+from numpy.typing import NDArray
 
 from stepscope.format.rows import PHASES
 from stepscope.rules.engine import Diagnosis
 from stepscope.rules.finding import SEVERITIES
 from stepscope.store.reader import Store
 from stepscope.views import wording
+from stepscope.views.clock import Floats
 from stepscope.views.curves import Curves
+from stepscope.views.profile.recording import Recording
+from stepscope.views.profile.stacks import Samples, read_samples
+from stepscope.views.usage import known
 
 # What a run should have, and why it may not. A probe declares anything more specific itself.
 _EXPECTED = {
@@ -46,6 +50,7 @@ class Overview:
         self.processes = store.processes()
         self.status = store.status()
         self.curves = Curves(store)
+        self.recording = Recording(store)
         self.workers = [record for record in self.processes if record.role == "worker"]
 
     @cached_property
@@ -117,29 +122,29 @@ class Overview:
             parts.append(f"last evaluation {' and '.join(figures)}")
         return ", ".join(parts) or None
 
-    @cached_property
-    def _timed(self) -> pd.DataFrame:
-        """The steps that are typical of the run. The first pays for warming up."""
-        train = self.curves.train
-        return train.iloc[1:] if len(train) > 1 else train
-
-    @cached_property
+    @property
     def step_seconds(self) -> float:
-        return float(self._timed["duration_ms"].mean()) / 1e3
+        return self.curves.timing.step["duration"] / 1e3
 
     @cached_property
     def phase_shares(self) -> list[tuple[str, float]]:
-        """Each phase of the script's own, with its share of a step, largest first."""
-        totals = {phase: float(self._timed[f"{phase}_ms"].sum()) for phase in PHASES if phase != "stepscope"}
-        whole = sum(totals.values()) or 1.0
-        return sorted(((phase, ms / whole) for phase, ms in totals.items()), key=lambda pair: -pair[1])
+        """Each phase of the script's own, with its share of a typical step, largest first."""
+        means = {phase: self.curves.timing.step[phase] for phase in PHASES if phase != "stepscope"}
+        whole = sum(means.values()) or 1.0
+        return sorted(((phase, ms / whole) for phase, ms in means.items()), key=lambda pair: -pair[1])
 
     @cached_property
     def time(self) -> str | None:
-        if not self.steps:
+        timing = self.curves.timing
+        if not timing.is_timed:
             return None
-        shares = ", ".join(f"{phase} {share:.0%}" for phase, share in self.phase_shares[:4] if share >= 0.005)
-        return f"{wording.duration(self.step_seconds)} a step: {shares}"
+        shares = [
+            f"{phase} {share:.0%}"
+            for place, (phase, share) in enumerate(self.phase_shares)
+            if share >= 0.005 and (place < 4 or phase == "communication")
+        ]
+        rates = "".join(f", {wording.rate(rate)} {count}/s" for count, rate in timing.throughput.items())
+        return f"{wording.duration(self.step_seconds)} a step{rates}: {', '.join(shares)}".removesuffix(": ")
 
     @cached_property
     def cost(self) -> str | None:
@@ -160,16 +165,30 @@ class Overview:
         return f"{text}; {wording.duration(each)} a step ({wording.percent(share)}) in the second half"
 
     @cached_property
+    def loop_samples(self) -> NDArray[np.bool_]:
+        """The system samples from the training loop, or all if it was too short to have a few."""
+        inside = self.curves.timing.in_loop(self.curves.usage.x)
+        return inside if inside.sum() >= 3 else np.ones(len(inside), bool)
+
+    def while_training(self, values: Floats) -> Floats:
+        return known(values[self.loop_samples])
+
+    @cached_property
     def machine(self) -> str | None:
-        system, parts = self.curves.system, []
-        if system["job_cpu_cores"].notna().any():
-            parts.append(f"{system['job_cpu_cores'].mean():.1f} of {system['cpu_limit'].max():g} cores")
-        if system["job_memory_bytes"].notna().any():
-            parts.append(f"up to {wording.size(system['job_memory_bytes'].max())} of memory")
-        busy = np.concatenate([[], *system["gpu_percent"].dropna()])
-        if np.isfinite(busy).any():
-            parts.append(f"GPU {np.nanmean(busy):.0f}% busy")
+        usage, parts = self.curves.usage, []
+        if len(cores := self.while_training(usage["job_cpu_cores"])):
+            limit = "".join(f" of {limit:g}" for limit in known(usage["cpu_limit"])[-1:])
+            parts.append(f"{cores.mean():.1f}{limit} cores")
+        if len(memory := known(usage["job_memory_bytes"])):
+            parts.append(f"up to {wording.size(memory.max())} of memory")
+        if len(busy := self.while_training(usage.gpu_busy)):
+            count = int(usage.gpus_in_use.sum())
+            parts.append(f"{f'{count} GPUs' if count > 1 else 'GPU'} {busy.mean():.0f}% busy")
         return ", ".join(parts) or None
+
+    @cached_property
+    def samples(self) -> dict[str, Samples]:
+        return read_samples(self.recording)
 
     @cached_property
     def disabled(self) -> dict[str, str]:
@@ -196,7 +215,7 @@ class Overview:
         return [
             *(["steps", "phase times"] if self.steps else []),
             *seen,
-            *(["system"] if len(self.curves.system) else []),
+            *(["system"] if len(self.curves.usage) else []),
         ]
 
     @cached_property

@@ -5,10 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from stepscope.format.errors import StepscopeError, unknown_name
+from stepscope.rules.engine import diagnose
 from stepscope.store.reader import Store
 from stepscope.views.charts import layers, training
+from stepscope.views.charts.flame import flame
 from stepscope.views.charts.style import Figure
+from stepscope.views.charts.timeline import timeline
 from stepscope.views.curves import Curves
+from stepscope.views.profile import stacks
+from stepscope.views.profile.recording import Recording
 
 
 class Plots:
@@ -30,6 +35,18 @@ class Plots:
     def phases(self) -> Any:
         """Where the time of a step goes."""
         return _figure(training.phases(Curves(self._store)), "training steps")
+
+    def timeline(self) -> Any:
+        """Findings, profiling windows, phases, throughput and system metrics on one axis of time."""
+        findings, windows = diagnose(self._store).findings, Recording(self._store).windows
+        return _figure(timeline(Curves(self._store), findings, windows), "steps or system samples")
+
+    def flame(self, of: str = "training") -> Any:
+        """A flame graph of the "training" thread, of that thread in "windows" alone, or of the "loader" workers."""
+        if of not in stacks.VIEWS:
+            raise unknown_name("flame graph", of, stacks.VIEWS)
+        samples = stacks.read_samples(Recording(self._store)).get(of)
+        return _figure(flame(samples) if samples else None, f"stack samples of {of!r}")
 
 
 def _figure(chart: Figure | None, what: str) -> Any:

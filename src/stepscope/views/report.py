@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import collections
 import importlib.util
 import json
 import time
 from pathlib import Path
-from typing import Any
 
 import jinja2
 from markupsafe import Markup
 
 from stepscope.format.files import replace_file
+from stepscope.rules.engine import Diagnosis
+from stepscope.rules.finding import Finding
 from stepscope.views import wording
-from stepscope.views.charts import evidence, layers, machine, style, training
+from stepscope.views.charts import evidence, style
 from stepscope.views.overview import Overview
+from stepscope.views.sections.contents import sections_of
 from stepscope.views.summary import place
 
 CHARTED_FINDINGS = 64
@@ -27,45 +30,71 @@ def write_report(overview: Overview, path: Path) -> None:
 
 
 def render_report(overview: Overview) -> str:
-    curves, figures = overview.curves, []
+    curves, figures = overview.curves, list[style.Figure]()
 
-    def placed(chart: style.Figure | None) -> dict[str, Any] | None:
-        """Queue a chart for the page's script, and give what its element needs."""
-        if chart is None:
-            return None
-        figures.append(chart)
-        return {"index": len(figures) - 1, "height": chart["layout"]["height"]}
+    def place_figure(figure: style.Figure) -> int:
+        """Queue a chart for the page's script, and give its number."""
+        figures.append(figure)
+        return len(figures) - 1
 
-    def all_placed(charts: dict[str, style.Figure | None] | dict[str, style.Figure]) -> dict[str, Any]:
-        return {title: placed(chart) for title, chart in charts.items() if chart is not None}
+    def figures_as_json() -> Markup:
+        # With every "<" escaped, no name can end the script element.
+        return Markup(json.dumps(figures, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"))
 
     findings = [
-        (finding, placed(evidence.chart_for(finding, curves)) if number < CHARTED_FINDINGS else None)
+        (finding, evidence.chart_for(finding, curves) if number < CHARTED_FINDINGS else None)
         for number, finding in enumerate(overview.diagnosis.findings)
     ]
-    vitals = {
-        "Gradient norm, before clipping": training.gradient_norm(curves),
-        "Learning rate": training.learning_rate(curves),
-    }
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True, trim_blocks=True)
     environment.undefined = jinja2.StrictUndefined
     return environment.get_template("report.html").render(
         run=overview,
         wording=wording,
         place=place,
+        stacks_of=_stacks_of,
+        kind_of=lambda block: type(block).__name__,
+        place_figure=place_figure,
+        figures_as_json=figures_as_json,
         findings=findings,
-        loss=placed(training.loss(curves)),
-        thinned=overview.steps > style.POINTS,
-        vitals=all_placed({**vitals, **training.logged(curves)}),
-        heat_maps=all_placed({title: layers.heat_map(curves, key) for key, title in layers.MEASURES.items()}),
-        phases=placed(training.phases(curves)),
-        system=all_placed(machine.system(curves)),
-        rules=overview.diagnosis.headlines,
+        sections=sections_of(overview),
+        rules=_rules(overview.diagnosis),
         details=_details(overview),
-        # With every "<" escaped, no name can end the script element.
-        figures=Markup(json.dumps(figures, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")),
         plotly=Markup(_plotly_script()),
     )
+
+
+def _stacks_of(finding: Finding) -> list[tuple[str, str]]:
+    """Each stack that a finding holds, with the workers that are in it. A user's rule may mean anything by the key."""
+    given = finding.evidence.get("stacks")
+    stacks = [s for s in given if isinstance(s, dict) and s.get("frames")] if isinstance(given, list) else []
+    return [
+        (
+            wording.some(wording.in_order(map(str, stack.get("workers", ()))), 8),
+            "\n".join(wording.printable(str(frame)) for frame in stack["frames"]),
+        )
+        for stack in stacks
+    ]
+
+
+def _rules(diagnosis: Diagnosis) -> list[dict[str, str]]:
+    """Those that fired most come first, and those without data last."""
+    times = collections.Counter(f.rule for cause in diagnosis.findings for f in (cause, *cause.symptoms))
+    order, rows = ("fired", "failed", "clear", "no_data"), []
+    for name, outcome in sorted(diagnosis.rules.items(), key=lambda pair: (order.index(pair[1]), -times[pair[0]])):
+        headline = diagnosis.headlines.get(name, "").rstrip(".")
+        parameters = {} if outcome == "no_data" else diagnosis.parameters.get(name, {})
+        verdict = "not evaluated" if outcome == "no_data" else outcome
+        rows.append(
+            {
+                "name": name,
+                "outcome": outcome,
+                "verdict": f"fired {times[name]:,} times" if times[name] > 1 else verdict,
+                "about": diagnosis.reasons.get(name)
+                or (headline and f"looks for: {headline[0].lower()}{headline[1:]}"),
+                "parameters": ", ".join(f"{key} = {value}" for key, value in parameters.items()),
+            }
+        )
+    return rows
 
 
 def _details(overview: Overview) -> dict[str, str]:

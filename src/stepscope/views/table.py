@@ -12,6 +12,8 @@ from rich.text import Text
 
 from stepscope.views import wording
 
+Cells = Mapping[str, Iterable[str | None]]  # By heading.
+
 UNKNOWN = "-"
 
 _GAP = 2
@@ -63,7 +65,7 @@ def _fitted(cell: str, width: int, column: Column) -> str:
 
 def table(
     title: str,
-    columns: Mapping[str, Iterable[str | None]],
+    columns: Cells,
     *,
     names: Collection[str] = (),
     words: Collection[str] = (),

@@ -36,6 +36,10 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
+def rate(per_second: float) -> str:
+    return f"{per_second / 1e6:.3g} million" if 1e6 <= per_second < 1e9 else figure(per_second)
+
+
 def duration(seconds: float) -> str:
     if 0 < seconds < 1e-6:
         return "<0.001 ms"

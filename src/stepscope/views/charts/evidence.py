@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from stepscope.rules.finding import Finding
-from stepscope.views.charts import layers, style, training
+from stepscope.views.charts import layers, machine, pace, style, training
 from stepscope.views.charts.style import Figure
 from stepscope.views.curves import Curves
+from stepscope.views.usage import across
 
 HEIGHT = 260
 
@@ -16,8 +19,6 @@ def chart_for(finding: Finding, curves: Curves) -> Figure | None:
     facts = finding.evidence
     own: Figure | None = None
     match finding.rule:
-        case "dataloader":
-            own = training.phases(curves)
         case "vanishing_gradient":
             own = layers.gradient_by_depth(curves, facts["model"])
         case "parameters_not_optimized":
@@ -35,19 +36,64 @@ def chart_for(finding: Finding, curves: Curves) -> Figure | None:
             own = layers.weight_drift(curves, facts["model"], facts["parameters"])
         case "gradients_not_cleared" | "clipping_misplaced":
             own = _at_step(training.gradient_norm(curves), finding, curves)
+        case _:
+            own = _performance(finding, curves)
     chart = own or _at_step(training.loss(curves), finding, curves)
     if chart is None:
         return None
     for (key, label), colour in zip(_LEVELS.items(), (style.GREY, style.RED), strict=True):
         if facts.get(key) and len(curves.train):
-            ends = curves.train["x"].iloc[[0, -1]]
-            dashes = {"color": colour, "width": 1.4, "dash": "dash"}
-            chart["data"].append(style.line(label, ends, [facts[key]] * 2, colour, mode="lines", line=dashes))
+            chart["data"].append(style.level(label, curves.train["x"], facts[key], colour))
             chart["layout"]["showlegend"] = True
     if finding.rule == "overfit":  # A training loss near zero would make the axis logarithmic, and hide the rise.
         chart["layout"]["yaxis"]["type"] = "linear"
     chart["layout"]["height"] = HEIGHT
     return chart
+
+
+def _performance(finding: Finding, curves: Curves) -> Figure | None:
+    usage, timing = curves.usage, curves.timing
+    gpu = {"GPU": usage.gpu_busy}
+    match finding.rule:
+        case "dataloader" | "debug_mode_on":
+            return training.phases(curves)
+        case "step_outlier" | "recompilation":
+            return pace.durations(curves)
+        case "cpu_bottleneck":
+            cores = {"the job's cores": usage.job_cpu_percent, "busiest core": usage.busiest_core("core_percent")}
+            return machine.over_time(usage, {**gpu, **cores}, "%") or training.phases(curves)
+        case "io_bottleneck":
+            disk = {"disk busy": usage["disk_busy_percent"], "I/O wait": usage.busiest_core("core_io_wait_percent")}
+            return machine.over_time(usage, {**gpu, **disk}, "%") or training.phases(curves)
+        case "low_gpu_utilization":
+            clock = across(np.nanmin, usage.by_gpu("gpu_clock_percent")[:, usage.gpus_in_use])
+            slowed = {"clock": clock} if (clock[timing.in_loop(usage.x)] < 90).any() else {}
+            return machine.over_time(usage, {**machine.gpus(usage, "gpu_percent"), **slowed}, "%")
+        case "batch_size":
+            return machine.boxes(machine.headroom(usage, timing.in_loop(usage.x)))
+        case "load_balancing":
+            return pace.workers(timing) or machine.over_time(usage, machine.gpus(usage, "gpu_percent"), "%")
+        case "thread_oversubscription":
+            runnable = np.array(list(usage.by_process("process_runnable_threads").values()))
+            threads = {"threads that want a core": across(np.nansum, runnable.T)} if len(runnable) else {}
+            return machine.over_time(usage, threads, "threads", ("cores", usage["cpu_limit"])) or training.phases(
+                curves
+            )
+        case "memory_leak" | "gpu_memory_increase" | "out_of_memory":
+            return _memory(finding, curves)
+        case "stalled_training" | "max_initialization_time":
+            return pace.progress(curves) or machine.over_time(usage, machine.cpu(usage), "%")
+    return None
+
+
+def _memory(finding: Finding, curves: Curves) -> Figure | None:
+    usage, by_step = curves.usage, pace.memory(curves, finding.evidence.get("worker"))
+    if finding.rule == "gpu_memory_increase" or finding.evidence.get("device", "cpu") != "cpu":
+        total = ("capacity", usage.by_gpu("gpu_memory_total_bytes").ravel() / 1e9)
+        return by_step or machine.over_time(usage, machine.gpus(usage, "gpu_memory_used_bytes", 1e9), "GB", total)
+    return (
+        machine.over_time(usage, machine.memory(usage), "GB", ("limit", usage["memory_limit_bytes"] / 1e9)) or by_step
+    )
 
 
 def _at_step(chart: Figure | None, finding: Finding, curves: Curves) -> Figure | None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from stepscope.format.rows import PHASES
 from stepscope.views import wording
 from stepscope.views.curves import thin
 
@@ -21,7 +22,10 @@ BLUE, ORANGE, GREEN, PURPLE, TEAL, PINK = SERIES = (
     "#06b6d4",
     "#ec4899",
 )
-RED, GREY = "#ef4444", "#94a3b8"
+RED, GREY, SLATE = "#ef4444", "#94a3b8", "#64748b"
+PHASE_COLOURS = dict(zip(PHASES, (ORANGE, BLUE, PURPLE, GREEN, TEAL, GREY, PINK), strict=True))
+EVALUATION = "#84cc16"
+SEVERITY_COLOURS = {"error": RED, "warning": "#d97706", "info": BLUE}
 POINTS = 2000
 
 
@@ -46,12 +50,24 @@ def line(name: str, x: ArrayLike, y: ArrayLike, colour: str, *, points: int = PO
         "type": "scatter",
         "mode": "lines" if len(xs) > 12 else "lines+markers",
         "name": text(name),
-        "x": np.round(xs, 2).tolist(),
+        "x": np.round(xs, 3).tolist(),
         "y": numbers(ys),
         "line": {"color": colour, "width": 1.6},
         "marker": {"color": colour, "size": 6},
         **more,
     }
+
+
+def level(name: str, x: ArrayLike, value: float, colour: str) -> dict[str, Any]:
+    """A dashed line at a limit or a threshold, from the first `x` to the last."""
+    dashes = {"color": colour, "width": 1.4, "dash": "dash"}
+    return line(name, np.asarray(x)[[0, -1]], [value] * 2, colour, mode="lines", line=dashes)
+
+
+def time_unit(seconds: float) -> tuple[int, str]:
+    """The unit for an axis of this length, in seconds and in words."""
+    scale, unit = (3600, "hours") if seconds > 36_000 else (60, "minutes") if seconds > 600 else (1, "seconds")
+    return scale, f"{unit} since the launch"
 
 
 def scale_for(values: ArrayLike) -> str:

@@ -16,9 +16,6 @@ LOGGED_CHARTS = 24
 
 _EVALUATION_SETS = 5
 _PHASE_BARS = 120
-_PHASE_COLOURS = dict(
-    zip(PHASES, (style.ORANGE, style.BLUE, style.PURPLE, style.GREEN, style.TEAL, style.GREY, style.PINK), strict=True)
-)
 
 
 def loss(curves: Curves) -> Figure | None:
@@ -105,7 +102,7 @@ def phases(curves: Curves) -> Figure | None:
             "marker": {"color": colour, "line": {"width": 0}},
             "hovertemplate": "%{y:.3~r} ms",
         }
-        for phase, colour in _PHASE_COLOURS.items()
+        for phase, colour in style.PHASE_COLOURS.items()
         if means[f"{phase}_ms"].any()
     ]
     totals = means.drop(columns="x").sum(axis=1)

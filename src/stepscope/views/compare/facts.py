@@ -12,6 +12,7 @@ from stepscope.format.files import strict_json
 from stepscope.views import wording
 from stepscope.views.compare.parting import Parting, find_parting
 from stepscope.views.overview import Overview
+from stepscope.views.usage import known
 
 Pairs = dict[str, dict[str, Any]]  # By name, the values under "a" and "b". None where a run has none.
 
@@ -109,5 +110,5 @@ def _measures(run: Overview) -> dict[str, float]:
     measures |= {f"{phase}_ms": train[f"{phase}_ms"].median() for phase in ("data", "forward", "backward", "optimizer")}
     measures["run_seconds"] = run.status.seconds
     measures["worker_memory_bytes"] = run.store.frame("steps", ["memory_bytes"])["memory_bytes"].max()
-    measures["job_memory_bytes"] = run.curves.system["job_memory_bytes"].max()
+    measures["job_memory_bytes"] = max(known(run.curves.usage["job_memory_bytes"]), default=math.nan)
     return {name: float(value) for name, value in measures.items() if math.isfinite(value)}

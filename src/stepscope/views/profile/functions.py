@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import pandas as pd
 
 from stepscope.store.tables import Event
@@ -15,11 +17,12 @@ _PARTS = {"start": "before the first step", "end": "after the last step"}
 _TIMERS = {"cpu": "CPU time", "off_cpu": "time off the CPU"}
 
 
-def dearest(recording: Recording) -> list[Table]:
+def dearest(recording: Recording, parts: Collection[str | None] = (None, *_PARTS)) -> list[Table]:
     """A table for each profiler, timer and part of the script, since those do not add up."""
     groups: dict[tuple[str, str, str], list[Event]] = {}
     for event in recording.events("python_profile"):
-        if event.data.get("functions") and recording.covers((event.worker, event.attempt, event.data["window"])):
+        wanted = event.data.get("functions") and event.data.get("part") in parts
+        if wanted and recording.covers((event.worker, event.attempt, event.data["window"])):
             part, timer = _PARTS.get(event.data.get("part", ""), "in training"), event.data.get("timer", "")
             groups.setdefault((part, _TIMERS.get(timer, ""), event.subject), []).append(event)
     titles = {key: ", ".join(filter(None, [f"Functions {key[0]}", key[1], f"by {key[2]}"])) for key in groups}

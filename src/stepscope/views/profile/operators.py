@@ -25,6 +25,17 @@ def summary(recording: Recording) -> str | None:
     return f"{text}. Figures are means of {wording.count(recording.operator_steps, 'profiled step')}."
 
 
+def dearest(recording: Recording) -> str | None:
+    if not recording.windows or not len(rows := recording.sums("operator")):
+        return None
+    top = _top(rows, ["name"]).head(1)
+    (module,) = _dearest(rows, "name", "module", top)
+    text = (
+        f"The dearest operator is {top.index[0]}, with {wording.percent(top['share'].iloc[0])} of the operators' time"
+    )
+    return f"{text}, mostly in {module}." if module else f"{text}."
+
+
 def by_name(recording: Recording) -> Table | None:
     rows = recording.sums("operator")
     top = _top(rows, ["name"])

@@ -13,14 +13,17 @@ function draw(element) {
     plot_bgcolor: "rgba(0,0,0,0)",
     font: { color: style.color, family: style.fontFamily, size: 12 },
     hoverlabel: { bgcolor: card.backgroundColor, bordercolor: style.borderTopColor, font: { color: card.color } },
-    xaxis: { ...layout.xaxis, ...lines },
-    yaxis: { ...layout.yaxis, ...lines },
   };
+  for (const key of Object.keys(layout).filter((key) => /^[xy]axis/.test(key))) themed[key] = { ...layout[key], ...lines };
   return Plotly.react(element, data, themed, { responsive: true, displayModeBar: false });
 }
 
+// One by one, so that the top of the page can be read while the rest is drawn.
 async function drawVisible() {
-  await Promise.all([...document.querySelectorAll(".chart")].filter((chart) => chart.offsetParent).map(draw));
+  for (const chart of [...document.querySelectorAll(".chart")].filter((chart) => chart.offsetParent)) {
+    await draw(chart);
+    await new Promise((resume) => setTimeout(resume));
+  }
   document.body.dataset.drawn = "true";
 }
 
@@ -32,14 +35,16 @@ document.getElementById("theme").addEventListener("click", () => {
 });
 systemIsDark.addEventListener("change", drawVisible);
 
-const tabs = [...document.querySelectorAll("[role=tab]")];
-const panels = [...document.querySelectorAll("[role=tabpanel]")];
-tabs.forEach((chosen, index) => {
-  chosen.addEventListener("click", () => {
-    tabs.forEach((tab) => tab.setAttribute("aria-selected", tab === chosen));
-    panels.forEach((panel, other) => (panel.hidden = other !== index));
-    draw(panels[index].querySelector(".chart"));
+for (const list of document.querySelectorAll("[role=tablist]")) {
+  const tabs = [...list.children];
+  const panels = [...list.parentElement.querySelectorAll("[role=tabpanel]")];
+  tabs.forEach((chosen, index) => {
+    chosen.addEventListener("click", () => {
+      tabs.forEach((tab) => tab.setAttribute("aria-selected", tab === chosen));
+      panels.forEach((panel, other) => (panel.hidden = other !== index));
+      panels[index].querySelectorAll(".chart").forEach(draw);
+    });
   });
-});
+}
 
 drawVisible();

@@ -1,0 +1,1 @@
+"""The sections of the report, as data that the page lays out."""

@@ -1,0 +1,45 @@
+"""Which sections a report has, and in what order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from stepscope.format.errors import reason
+from stepscope.views.overview import Overview
+from stepscope.views.sections import glance, learning, machine, program, steps
+from stepscope.views.sections.section import Section
+
+# By anchor: the title, what makes it, and whether it needs timed training steps.
+_SECTIONS: dict[str, tuple[str, Callable[[Overview], Section], bool]] = {
+    "time": ("Where the time goes", glance.glance, False),
+    "loss": ("Loss", learning.loss, False),
+    "layers": ("Layers", learning.by_layer, False),
+    "timeline": ("Timeline", glance.timeline, False),
+    "steps": ("Steps", steps.steps, True),
+    "workers": ("Ranks", steps.workers, True),
+    "communication": ("Communication", program.communication, True),
+    "data": ("Data loading", program.data_loading, True),
+    "python": ("Python", program.python, True),
+    "operators": ("Operators", program.framework, True),
+    "initialization": ("Initialization", program.initialization, True),
+    "gpus": ("GPUs", machine.gpus, False),
+    "bottlenecks": ("CPU and I/O bottlenecks", machine.bottlenecks, True),
+    "batch": ("Batch size", machine.batch_size, True),
+    "system": ("System", machine.system, False),
+    "windows": ("Profiling windows", program.window_list, True),
+}
+_OF_WINDOWS = ("python", "initialization", "windows")  # A window may come before any step.
+
+
+def sections_of(run: Overview) -> dict[str, tuple[str, Section]]:
+    sections = {}
+    for anchor, (title, make, needs_steps) in _SECTIONS.items():
+        if needs_steps and not run.curves.timing.is_timed and not (anchor in _OF_WINDOWS and run.recording.windows):
+            continue
+        try:
+            made = make(run)
+        except Exception as error:  # One odd table must not cost the reader the findings.
+            made = Section([f"A fault of stepscope's kept this section out: {reason(error)}"])
+        if made != Section():
+            sections[anchor] = (title, made)
+    return sections

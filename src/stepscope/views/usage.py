@@ -1,0 +1,138 @@
+"""A machine's system samples as arrays, in which what is unknown is NaN."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from stepscope.views.clock import Clock, Floats
+
+
+class Usage:
+    def __init__(self, host: str, rows: pa.Table, clock: Clock) -> None:
+        self.host, self._rows = host, rows
+        self.x = clock.seconds(self["time"])
+
+    @classmethod
+    def by_host(cls, rows: pa.Table, clock: Clock) -> list[Usage]:
+        """Never empty, so that a run without samples needs no case of its own."""
+        rows = rows.take(np.argsort(rows["time"].to_numpy(), kind="stable"))
+        hosts = rows["host"].unique().drop_null().to_pylist()
+        if len(hosts) < 2:
+            return [cls("".join(hosts), rows, clock)]
+        return [cls(host, rows.filter(pc.equal(rows["host"], host)), clock) for host in hosts]
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, column: str) -> Floats:
+        return np.asarray(self._rows[column].to_numpy(), np.float64)
+
+    def _entries(self, column: str) -> tuple[NDArray[np.int64], NDArray[np.int64], pa.Array]:
+        """The row, the place in its list and the value of each entry in a column of lists."""
+        lists = self._rows[column].combine_chunks()
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+        rows = np.repeat(np.arange(len(lists)), lengths)
+        return rows, np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows], lists.flatten()
+
+    def _grid(self, column: str) -> Floats:
+        rows, places, values = self._entries(column)
+        grid = np.full((len(self), places.max(initial=-1) + 1), np.nan)
+        grid[rows, places] = values.to_numpy(zero_copy_only=False)
+        return grid
+
+    def by_core(self, column: str) -> Floats:
+        """A row for each sample, and a column for each core."""
+        return self._grid(column)
+
+    def busiest_core(self, column: str) -> Floats:
+        return across(np.nanmax, self._grid(column))
+
+    @cached_property
+    def gpus(self) -> list[str]:
+        """The instances of one partitioned GPU share its index, so they are numbered."""
+        indexes = across(np.nanmax, self._grid("gpu_index").T).astype(int).tolist()
+        return [
+            f"GPU {index}" + (f".{indexes[:place].count(index)}" if indexes.count(index) > 1 else "")
+            for place, index in enumerate(indexes)
+        ]
+
+    def by_gpu(self, column: str) -> Floats:
+        """A row for each sample, and a column for each of `gpus`."""
+        grid = self._grid(column)[:, : len(self.gpus)]
+        return np.pad(grid, ((0, 0), (0, len(self.gpus) - grid.shape[1])), constant_values=np.nan)
+
+    @cached_property
+    def gpu_percent(self) -> Floats:
+        return self.by_gpu("gpu_percent")
+
+    @cached_property
+    def gpu_memory_percent(self) -> Floats:
+        return percent_of(self.by_gpu("gpu_memory_used_bytes"), self.by_gpu("gpu_memory_total_bytes"))
+
+    @cached_property
+    def gpus_in_use(self) -> NDArray[np.bool_]:
+        """Those on which the job holds memory; where that is unknown, those that ever worked; or else all."""
+        for signs in (self.by_gpu("gpu_job_memory_bytes"), self.gpu_percent):
+            if len(known(signs)):
+                return np.asarray((signs > 0).any(axis=0))
+        return np.ones(len(self.gpus), bool)
+
+    @cached_property
+    def gpu_busy(self) -> Floats:
+        """The mean of the GPUs that are in use."""
+        return across(np.nanmean, self.gpu_percent[:, self.gpus_in_use])
+
+    @property
+    def job_cpu_percent(self) -> Floats:
+        return percent_of(self["job_cpu_cores"], self["cpu_limit"])
+
+    def throttling(self) -> list[dict[str, float] | None]:
+        """For each GPU, the share of the samples that gave each reason. None if its driver does not tell."""
+        _, places, values = self._entries("gpu_throttle_reasons")
+        found: list[dict[str, float] | None] = []
+        for place in range(len(self.gpus)):
+            told, shares = values.filter(pa.array(places == place)).drop_null(), dict[str, float]()
+            for entry in told.value_counts().to_pylist():
+                for reason in filter(None, entry["values"].split(",")):
+                    shares[reason] = shares.get(reason, 0.0) + entry["counts"] / len(told)
+            found.append(shares if len(told) else None)
+        return found
+
+    def by_process(self, column: str, combine: np.ufunc = np.add) -> dict[str, Floats]:
+        """For each name, its processes' values combined in each sample. "process_pid" counts the processes."""
+        (rows, _, names), (_, _, values) = self._entries("process_name"), self._entries(column)
+        if len(values) != len(names):
+            return {}
+        numbers = np.ones(len(values)) if column == "process_pid" else values.to_numpy(zero_copy_only=False)
+        encoded = names.fill_null("").dictionary_encode()
+        codes, series = encoded.indices.to_numpy(), {}
+        for code, name in enumerate(encoded.dictionary.to_pylist()):
+            own = (codes == code) & np.isfinite(numbers)
+            series[name] = np.full(len(self), np.nan)
+            series[name][rows[own]] = 0
+            combine.at(series[name], rows[own], numbers[own])
+        return series
+
+
+def known(values: Floats) -> Floats:
+    return values[np.isfinite(values)]
+
+
+def percent_of(part: Floats, whole: Floats) -> Floats:
+    return 100 * part / np.where(whole > 0, whole, np.nan)
+
+
+def across(reduce: Callable[..., Any], grid: Floats) -> Floats:
+    """Reduce each row with one of NumPy's nan-functions. A row of which nothing is known gives NaN."""
+    if not grid.shape[1]:
+        return np.full(len(grid), np.nan)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        return np.where(np.isfinite(grid).any(axis=1), reduce(grid, axis=1), np.nan)

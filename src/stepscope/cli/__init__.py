@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import stepscope
-from stepscope.cli import check, compare, demo, ls, report, rules, run
+from stepscope.cli import check, compare, demo, export, ls, report, rules, run
 from stepscope.format.errors import StepscopeError, reason
 from stepscope.format.exit_codes import BAD_INPUT
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(cls=run.RunCommand, context_settings={"allow_interspersed_args": False})(run.run)
-for command in (check.check, report.report, ls.ls, compare.compare, rules.rules, demo.demo):
+for command in (check.check, report.report, export.export, ls.ls, compare.compare, rules.rules, demo.demo):
     app.command()(command)
 
 

@@ -41,6 +41,14 @@ def _draft(path: Path) -> Iterator[Path]:
             draft.unlink()
 
 
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write, which becomes `path` if the block ends well."""
+    with _draft(path) as draft:
+        yield draft
+        os.replace(draft, path)
+
+
 def replace_file(path: Path, content: str | bytes, *, durable: bool = False) -> None:
     """Write `path` in one move. `durable` waits for the disk, for a file whose source is deleted next."""
     with _draft(path) as draft:

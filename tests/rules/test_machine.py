@@ -283,6 +283,14 @@ def test_ranks_are_counted_where_the_launcher_does_not_tell(names, later, found)
     assert fired(*ranks) == [("thread_oversubscription", "warning")] * found
 
 
+def test_one_rank_that_waits_is_found_among_those_that_do_not():
+    shared = {"gpus": (95, 95, 24), "threads": {"local_ranks": 3}}
+    kinds = (planted.healthy_gpu, planted.healthy_gpu, planted.low_gpu_utilization)
+    ranks = [tables(kind(**shared, device=f"cuda:{n}"), f"rank{n}") for n, kind in enumerate(kinds)]
+    (finding,) = judge(*ranks).findings
+    assert (finding.subject, finding.evidence["worker"]) == ("GPU 2", "rank2")
+
+
 def test_a_gpu_is_known_by_its_uuid_as_torch_writes_it():
     unknown = {"gpu_job_memory_bytes": [NAN] * 2, "threads": {"gpu_uuid": gpu_uuid(1).removeprefix("GPU-")}}
     (finding,) = judge(planted.low_gpu_utilization(gpus=(99, 24), **unknown)).findings

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stepscope.rules.machines import known, mean
 from stepscope.rules.rule import NoData
-from stepscope.rules.workload import LEAST_SAMPLES, Workload, Workloads
+from stepscope.rules.workload import LEAST_SAMPLES, Workloads
 from stepscope.store.tables import Tables
 
 _LEAST_GAP_PERCENT = 25.0  # Between GPUs that are all nearly idle, a ratio says nothing.
@@ -49,14 +49,9 @@ class GpuUse:
 
     def imbalances(self, threshold: float = 0.5, patience: int = 10) -> list[Imbalance]:
         """One for each machine whose `gap` exceeds `threshold`. Raises NoData if none has two GPUs to compare."""
-
-        def checked(workload: Workload) -> Workload:
-            workload.need_enough()
-            return workload
-
         machines: dict[tuple[str, int], dict[int, Gpu]] = collections.defaultdict(dict)
-        for load in self._workloads.judge(checked, patience):
-            for place in load.gpus:
+        for load in self._workloads.each(patience):
+            for place in load.gpus if load.device_type == "cuda" and load.has_enough else ():
                 if len(known(busy := load.training.gpu_percent[:, place])) >= LEAST_SAMPLES:
                     gpu = Gpu(mean(busy), load.machine.gpu_indices[place], load.worker[0], load.pace.last_step)
                     machines[load.machine.host, load.worker[1]].setdefault(gpu.number, gpu)

@@ -42,6 +42,9 @@ class Readings(NamedTuple):
     def where(self, chosen: NDArray[np.bool_] | slice) -> Readings:
         return Readings(*(column[chosen] for column in self))
 
+    def between(self, since: float, until: float) -> Readings:
+        return self.where(slice(*np.searchsorted(self.time, [since, until], side="right")))
+
 
 _BY_GPU = [name for name in Readings._fields if name.startswith("gpu_")]
 _SINGLE = len(Readings._fields) - len(_BY_GPU)

@@ -66,12 +66,19 @@ class Workload:
         """The samples that saw only ordinary steps."""
         return self._in_training.where(slice(-self.window or None, None))
 
+    @cached_property
+    def has_enough(self) -> bool:
+        samples, share = self._in_training, min(self.pace.kept_share, self.machine.kept_share)
+        return (
+            self.step.steps >= LEAST_STEPS
+            and len(samples.time) >= max(self.patience * share, LEAST_SAMPLES)
+            and float(np.nansum(samples.seconds)) >= LEAST_SECONDS
+        )
+
     def need_enough(self) -> None:
-        """Raises NoData unless there is enough for a verdict."""
         if self.step.steps < LEAST_STEPS:
             raise NoData(f"it needs {LEAST_STEPS} steps")
-        samples, share = self._in_training, min(self.pace.kept_share, self.machine.kept_share)
-        if len(samples.time) < max(self.patience * share, LEAST_SAMPLES) or np.nansum(samples.seconds) < LEAST_SECONDS:
+        if not self.has_enough:
             raise NoData(
                 f"it needs {max(self.patience, LEAST_SAMPLES)} system samples, over {LEAST_SECONDS:g} seconds, "
                 "of training with no evaluation or pause in it"
@@ -194,18 +201,28 @@ class Workloads:
             self._machines.setdefault(key, Machine(*key)).add(rows)
 
     def judge(self, judge: Callable[[Workload], _Verdict | None], patience: int = 0, window: int = 0) -> list[_Verdict]:
-        """What `judge` says of each worker. If it raises NoData for all of them, so does this."""
+        """What `judge` says of the workers. If it raises NoData for all of them, so does this.
+
+        Of a machine's workers that are set up alike, the one that waits most stands for all. Judging each would
+        make every look at a live job with many ranks dear.
+        """
+        alike = collections.defaultdict(list)
+        for load in self.each(patience, window):
+            alike[load.machine, load.worker[1], load.device_type, load.setting("intra_op")].append(load)
         verdicts, lack = [], NoData("it needs system samples from the time of the training")
-        for workload in self._each(patience, window):
-            try:
-                verdicts.append(judge(workload))
-            except NoData as error:
-                lack = error
+        for loads in alike.values():
+            for load in sorted(loads, key=lambda load: -round(load.step.outside_ms / load.step.total_ms, 1)):
+                try:
+                    verdicts.append(judge(load))
+                    break
+                except NoData as error:
+                    lack = error
         if not verdicts:
             raise lack if self._paces else NoData("no training step was seen")
         return [verdict for verdict in verdicts if verdict is not None]
 
-    def _each(self, patience: int, window: int) -> Iterator[Workload]:
+    def each(self, patience: int, window: int = 0) -> Iterator[Workload]:
+        """The workers whose machine is known."""
         if not self._paces:
             return
         machines = [(machine, machine.readings()) for _, machine in sorted(self._machines.items())]
@@ -216,7 +233,7 @@ class Workloads:
             uuid = None if threads is None else threads.data.get("gpu_uuid")
             # Steps do not name their host, but a host names its processes and GPUs.
             own = [(m, r) for m, r in machines if worker[0] in m.process_names or m.place_of(uuid) is not None]
-            during = [(m, r.where((r.time > pace.began) & (r.time <= pace.ended))) for m, r in own or nameless]
+            during = [(m, r.between(pace.began, pace.ended)) for m, r in own or nameless]
             during = [(machine, readings) for machine, readings in during if len(readings.time)]
             if len({machine.host for machine, _ in during}) == 1:
                 machine, readings = max(during, key=lambda pair: len(pair[1].time))

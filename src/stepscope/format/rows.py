@@ -157,6 +157,7 @@ class SystemRow(NamedTuple):
     gpu_uuid: list[str] | None = None
     gpu_clock_percent: list[float] | None = None
     process_runnable_threads: list[float] | None = None
+    process_private_bytes: list[float] | None = None
 
 
 Row = tuple[object, ...]

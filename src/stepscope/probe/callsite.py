@@ -93,9 +93,13 @@ def split_at_hand() -> str | None:
 
 
 def local_values(frame: FrameType) -> list[Any]:
-    """The values of a frame's variables, without keeping them alive afterwards."""
+    return list(local_variables(frame).values())
+
+
+def local_variables(frame: FrameType) -> dict[str, Any]:
+    """A frame's variables, without keeping them alive afterwards."""
     variables = frame.f_locals
-    values = list(variables.values())
+    values = dict(variables)
     # Before Python 3.13 this is a copy that the frame holds on to. Empty it, unless someone else uses it.
     is_copy = type(variables) is dict and frame.f_code.co_flags & 1
     if is_copy and sys.getrefcount(variables) == 3 and frame.f_trace is None:

@@ -52,6 +52,12 @@ class Publisher:
         self._memory_due = -math.inf
         self.typical_loss = math.inf
         self._rivals_noted = False
+        self.on_memory: Callable[[float | None], object] = lambda size: None
+
+    @property
+    def passes(self) -> int:
+        """Training steps and batches outside training, together."""
+        return self.steps + sum(self._batches.values())
 
     def begin(self) -> None:
         """The worker has its name, so it can tell which wishes are meant for it."""
@@ -114,6 +120,7 @@ class Publisher:
 
     def _read_memory(self, span: Span) -> None:
         self._memory_due, span.memory = span.end + MEMORY_SECONDS, self._device.memory_bytes()
+        self.on_memory(span.memory)
 
     def _finish_step(self, step: Step) -> None:
         if step.stretches:

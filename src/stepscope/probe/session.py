@@ -106,6 +106,7 @@ class Session:
             if patches is not None:
                 patches.remove()
                 patches.tracker.finish(error is None)
+                patches.tracker.context.memory.at_end(error)
             if self.faults.disabled and self.recorder.record.pid == os.getpid():
                 self.recorder.start()  # So that the report can say what failed, even if that was everything.
             self.recorder.close(error)

@@ -119,6 +119,15 @@ class Tables:
         """The evaluation batches that have a finite loss, by (worker, attempt, model, source)."""
         return self._grouped("eval", _SERIES, finite_loss=True)
 
+    @cached_property
+    def memory_readings(self) -> list[tuple[str, int, int, float, float]]:
+        """Of the steps and batches that have one: the worker, the attempt, the training step, the time, the bytes."""
+        if not self.has("steps"):
+            return []
+        table = self._arrow["steps"].select(["worker", "attempt", "train_step", "time", "memory_bytes"])
+        table = table.filter(pc.is_finite(table["memory_bytes"]))
+        return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
+
     def _grouped(self, mode: str, keys: list[str], *, finite_loss: bool) -> dict[Any, Steps]:
         if not self.has("steps"):
             return {}

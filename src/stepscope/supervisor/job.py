@@ -119,7 +119,12 @@ class Job:
     def listing(self) -> dict[str, Any]:
         """The columns by process. Forked workers share most of their pages, and counting those once is dear."""
         now, running = time.monotonic(), self.running
-        memory = [_memory_bytes(pid, shared=len(running) > 1) for pid in running]
+        names = self._names(running)
+        sizes = [
+            _memory_bytes(pid, shared=len(running) > 1, is_child=name.endswith("/child"))
+            for pid, name in zip(running, names, strict=True)
+        ]
+        memory = [share for share, _ in sizes]
         if not (total := sum(size for size in memory if not math.isnan(size))):
             return {}
         seconds, self._listed = math.nan if self._listed is None else now - self._listed, now
@@ -127,13 +132,13 @@ class Job:
         for member in map(self._members.__getitem__, running):
             cores.append(round((member.own_seconds - member.listed_seconds) / seconds, 2))
             member.listed_seconds = member.own_seconds
-        names = self._names(running)
         return {
             "job_memory_bytes": total,
             "process_pid": list(running),
             "process_name": names,
             "process_cpu_cores": cores,
             "process_memory_bytes": memory,
+            "process_private_bytes": [private for _, private in sizes],
             "process_runnable_threads": [
                 math.nan if name.endswith("/child") else self._runnable(pid)
                 for pid, name in zip(running, names, strict=True)
@@ -170,12 +175,16 @@ class Job:
         return [names.get(pid, usage.name) for pid, usage in running.items()]
 
 
-def _memory_bytes(pid: int, *, shared: bool) -> float:
+def _memory_bytes(pid: int, *, shared: bool, is_child: bool) -> tuple[float, float]:
+    """A process's share of the job's memory, and what it has allocated itself: no mapped file, no inherited page."""
+    if shared and "Pss" in (kilobytes := kernel.counters(f"/proc/{pid}/smaps_rollup")):
+        return 1024.0 * kilobytes["Pss"], 1024.0 * kilobytes["Private_Dirty" if is_child else "Anonymous"]
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
         with contextlib.suppress(psutil.AccessDenied):
             if shared:
-                memory: Any = process.memory_full_info()
-                return float(getattr(memory, "pss", memory.rss))
-        return float(process.memory_info().rss)
-    return math.nan
+                full: Any = process.memory_full_info()
+                return float(getattr(full, "pss", full.rss)), float(full.uss)
+        memory: Any = process.memory_info()
+        return float(memory.rss), math.nan if is_child else float(memory.rss - getattr(memory, "shared", 0))
+    return math.nan, math.nan

@@ -8,7 +8,7 @@ from rich.text import Text
 from stepscope.format.layout import shortest
 from stepscope.store.reader import Store
 from stepscope.views import wording
-from stepscope.views.profile import collectives, functions, loader, operators, stacks, windows
+from stepscope.views.profile import collectives, functions, loader, memory, operators, stacks, windows
 from stepscope.views.profile.recording import Recording
 from stepscope.views.table import Table
 
@@ -87,4 +87,6 @@ def _content(
             ]
         case "collectives":
             return collectives.summary(recording), [collectives.by_call(recording), collectives.by_worker(recording)]
+        case "memory":
+            return memory.summary(recording), [memory.by_kind(recording), memory.by_holder(recording)]
     return None, []

@@ -3,6 +3,7 @@
 from stepscope.rules.registry import all_rules
 from support.planted.facts import *  # noqa: F403
 from support.planted.machine import *  # noqa: F403
+from support.planted.memory import *  # noqa: F403
 from support.planted.tensors import *  # noqa: F403
 from support.planted.vitals import *  # noqa: F403
 

@@ -11,6 +11,7 @@ from stepscope.probe.timeline import Timeline
 from stepscope.probe.torch.calls import ModelCall
 from stepscope.probe.torch.courier import Courier
 from stepscope.probe.torch.gap import Gap
+from stepscope.probe.torch.holdings.watch import Watch
 from stepscope.probe.torch.models import Models
 from stepscope.probe.torch.reduce import Reducer
 
@@ -27,6 +28,8 @@ class Context:
         self.models = Models()
         self.gap = Gap()
         self.anomaly_line: str | None = None  # The user's line that last switched anomaly detection on.
+        self.memory = Watch(self)
+        self.publisher.on_memory = self.memory.after_reading
         self.replaying = False  # The models that run now are run by us.
         self.calls: list[ModelCall] = []  # Those of the batch under way, kept until its update.
         self.compiled = False  # Inside a call of something that `torch.compile` returned.

@@ -74,6 +74,8 @@ class Loaders:
         wanted = self._trained[known] < _EPOCHS and len(self._trained) < _FACTS
         self._by_iterator.set(iterator, _Epoch(known, _order_of(loader) if wanted else None))
         self.settled = 0
+        if known.workers:
+            self._context.memory.workers_started(dataset, known.site, known.workers)
 
     @contained("data loaders")
     def fetched(self, iterator: object, batch: object) -> None:

@@ -14,7 +14,7 @@ from stepscope.views.profile.windows import Window, WindowKey
 
 WINDOW = ["worker", "attempt", "window"]
 
-_EVENTS = ["window", "python_profile", "loader", "threads"]
+_EVENTS = ["window", "python_profile", "loader", "threads", "memory"]
 _SUMMED_KINDS = ["operator", "kernel"]
 _KEPT_KINDS = ["collective", "worker_start", "fetch", "collate", "queue_wait", "gc"]
 _KEPT_COLUMNS = [*WINDOW, "step", "kind", "name", "lane", "duration_ms", "cpu_ms", "wait_ms", "overlap_ms", "bytes"]

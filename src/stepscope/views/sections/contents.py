@@ -25,6 +25,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[Overview], Section], bool]] = {
     "gpus": ("GPUs", machine.gpus, False),
     "bottlenecks": ("CPU and I/O bottlenecks", machine.bottlenecks, True),
     "batch": ("Batch size", machine.batch_size, True),
+    "memory": ("Memory", program.holdings, False),
     "system": ("System", machine.system, False),
     "windows": ("Profiling windows", program.window_list, True),
 }

@@ -6,7 +6,7 @@ from stepscope.views import wording
 from stepscope.views.charts import pace, style
 from stepscope.views.charts.flame import flame
 from stepscope.views.overview import Overview
-from stepscope.views.profile import collectives, functions, loader, operators, stacks, windows
+from stepscope.views.profile import collectives, functions, loader, memory, operators, stacks, windows
 from stepscope.views.sections.section import Section, chart, section, tabs
 
 
@@ -82,6 +82,12 @@ def communication(run: Overview) -> Section:
     if not summary:
         return section(lines, [], _how(run, "collectives", "each collective with its size, wait and overlap"))
     return section(lines, [tabs(collectives.by_call(recording), collectives.by_worker(recording))])
+
+
+def holdings(run: Overview) -> Section:
+    """Only if a census was taken, since most runs have no need of one."""
+    recording = run.recording
+    return section([memory.summary(recording)], [memory.by_kind(recording), memory.by_holder(recording)])
 
 
 def window_list(run: Overview) -> Section:

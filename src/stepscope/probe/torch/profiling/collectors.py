@@ -14,6 +14,7 @@ from stepscope.probe.torch.clock import Clock
 from stepscope.probe.torch.communication import Communication
 from stepscope.probe.torch.context import Context
 from stepscope.probe.torch.profiling.loading import LoaderCollector
+from stepscope.probe.torch.profiling.memory import MemoryCollector
 from stepscope.probe.torch.profiling.rivals import Rivals
 from stepscope.probe.torch.profiling.tracer import TraceCollector, Tracer
 
@@ -28,6 +29,7 @@ class Profiling:
             "collectives": lambda: TraceCollector(self.tracer),
             "python": lambda: PythonCollector(clock.position),
             "dataloader": lambda: LoaderCollector(clock.position, self.loader_launches),
+            "memory": lambda: MemoryCollector(context.memory),
         }
         self.windows = Windows(context.recorder, context.timeline, context.publisher, makers)
         self._context = context

@@ -1,0 +1,99 @@
+"""An amount of memory over time, in a digest of bounded size, and whether it grows steadily."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Iterator
+from statistics import median
+from typing import NamedTuple
+
+LEAST_SECONDS = 5.0
+PARTS = 6
+
+_FINEST_SECONDS = 0.25
+_COARSER = 4
+_LEVELS = 9  # The last one reaches back 18 days.
+_BLOCKS = 96
+
+
+class Point(NamedTuple):
+    size: float
+    time: float
+    step: int
+
+
+class Growth(NamedTuple):
+    first: Point
+    last: Point
+    rate: float  # In bytes a second.
+
+    @property
+    def seconds(self) -> float:
+        return self.last.time - self.first.time
+
+    @property
+    def size(self) -> float:
+        return self.rate * self.seconds
+
+
+class Series:
+    """The lowest reading of each block of time, at several lengths of block. Peaks come and go; a leak is a floor."""
+
+    def __init__(self, group: int = 1) -> None:
+        self.count = 0
+        self._group = group  # Of so many readings in a row, only the lowest counts.
+        self._lowest: Point | None = None
+        self.first: Point | None = None
+        self.last: Point | None = None
+        self._levels = [collections.deque[Point](maxlen=_BLOCKS) for _ in range(_LEVELS)]
+
+    def add(self, point: Point) -> None:
+        self.first, self.last, self.count = self.first or point, point, self.count + 1
+        self._lowest = min(self._lowest or point, point)
+        if self.count % self._group:
+            return
+        point, self._lowest = self._lowest, None
+        for level, blocks in enumerate(self._levels):
+            width, origin = _FINEST_SECONDS * _COARSER**level, self.first.time
+            if not blocks or (blocks[-1].time - origin) // width != (point.time - origin) // width:
+                blocks.append(point)
+            elif point.size < blocks[-1].size:
+                blocks[-1] = point
+            else:
+                return
+
+    def between(self, start: float, end: float) -> list[Point]:
+        """As finely as they are kept."""
+        points = {point for blocks in self._levels for point in blocks if start <= point.time <= end}
+        return sorted(points, key=lambda point: point.time)
+
+    def _stretches(self, start: float, end: float) -> Iterator[list[Point]]:
+        for blocks in self._levels:
+            points = [point for point in blocks if start <= point.time <= end]
+            yield from (points, points[len(points) // 4 :], points[len(points) // 2 :])
+            if len(blocks) < _BLOCKS:  # It has all of the run.
+                return
+
+    def growth(self, start: float, end: float) -> Growth | None:
+        """The longest stretch of steady growth that lasts until `end`."""
+        found = [growth for points in self._stretches(start, end) if (growth := _steady(points))]
+        return max(found, key=lambda growth: growth.seconds, default=None)
+
+
+def _steady(points: list[Point]) -> Growth | None:
+    """Each part is above the one before, and the latest ones have not begun to level off."""
+    if len(points) < PARTS or points[-1].time - points[0].time < LEAST_SECONDS:
+        return None
+    parts = [points[len(points) * n // PARTS : len(points) * (n + 1) // PARTS] for n in range(PARTS)]
+    if parts[-1][0].size <= parts[0][0].size:
+        return None
+    middles = [(median(point.size for point in part), median(point.time for point in part)) for part in parts]
+    rates = [(size - before) / (time - then) for (before, then), (size, time) in itertools.pairwise(middles)]
+    rate, highest = median(rates), max(parts[-1])
+    slows = rates == sorted(rates, reverse=True) and rates[-1] < 0.7 * rates[1]
+    if rate <= 0 or min(rates) < 0.25 * rate or rates[-1] < 0.6 * rate or slows:
+        return None
+    if highest.size - middles[-1][0] < 0.3 * rate * (points[-1].time - middles[-1][1]):
+        return None
+    return Growth(points[0], highest, rate)

@@ -1,0 +1,212 @@
+"""All that a run says of its memory: each worker's readings and censuses, and each machine's samples."""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from stepscope.rules.memory.growth import Point, Series
+from stepscope.store.tables import Event, Tables
+
+HOST = "cpu"
+CHILD = "/child"
+
+_EVENTS = ("memory", "kept_graphs", "dataset_objects", "out_of_memory", "threads", "loader")
+_MOST_CENSUSES = 24
+_MOST_EVENTS = 8
+_MOST_PROCESSES = 256
+_RECENT = 4
+_DYING_SECONDS = 2.0  # A victim takes a moment to go, while its memory is freed.
+_FOLLOWING_SECONDS = 30.0  # For the rest of the job to notice.
+
+
+class Trainer:
+    """One worker in one attempt."""
+
+    def __init__(self, worker: str, attempt: int, group: int) -> None:
+        self.worker, self.attempt = worker, attempt
+        self.readings = Series(group)  # Of its accelerator if it has one, and otherwise of the process.
+        self.step = 0
+        self.censuses: list[Event] = []
+        self.events: dict[str, list[Event]] = collections.defaultdict(list)
+
+    def note(self, event: Event) -> None:
+        if event.kind == "memory":
+            if len(self.censuses) >= _MOST_CENSUSES:
+                del self.censuses[1 : _MOST_CENSUSES // 2 : 2]
+            self.censuses.append(event)
+        elif event.kind in ("threads", "loader"):
+            self.events[event.kind] = [event]
+        elif len(self.events[event.kind]) < _MOST_EVENTS:
+            self.events[event.kind].append(event)
+
+    def fact(self, kind: str, key: str) -> Any:
+        return self.events[kind][0].data.get(key) if self.events[kind] else None
+
+    @property
+    def device(self) -> str:
+        return self.fact("threads", "device") or self.fullest_device or HOST
+
+    @property
+    def fullest_device(self) -> str | None:
+        """Of the accelerators in the latest census."""
+        devices = self.censuses[-1].data["devices"] if self.censuses else {}
+        return max(set(devices) - {HOST}, key=lambda name: (devices[name].get("used", 0), name), default=None)
+
+    @property
+    def period(self) -> tuple[float, float]:
+        """From its first step to its last. Loading the data beforehand is no leak."""
+        first, last = self.readings.first, self.readings.last
+        return (math.inf, -math.inf) if first is None or last is None else (first.time, last.time)
+
+    def step_at(self, time: float) -> int:
+        return next((point.step for point in self.readings.between(time, math.inf)), self.step)
+
+
+@dataclass
+class Kill:
+    """The kernel killed something for lack of memory. It may have been another job's."""
+
+    time: float
+    threads: int  # The job's, just before.
+    used: float | None
+    processes: dict[int, tuple[str, float]]  # By pid: the name and the memory.
+    was_ours: bool = False
+    job_ended: bool = False
+    survivors: set[int] | None = None
+
+
+class Host:
+    """One monitor's samples, while the job ran."""
+
+    def __init__(self, worker: str, attempt: int) -> None:
+        self.worker, self.attempt = worker, attempt
+        self.first_time = math.inf
+        self.limit: float | None = None
+        self.shared_limit: float | None = None
+        self.shared = Series()
+        self.job = Series()
+        self.private: dict[str, Series] = {}  # By the name of a process. A worker's children are added up.
+        self.children: dict[str, float] = {}  # By worker, the most private memory that its children have had.
+        self.gpus: dict[str, tuple[float, float]] = {}  # By UUID: its memory, and what other programs have of it.
+        self.counts_kills = False
+        self.kills: collections.deque[Kill] = collections.deque(maxlen=_MOST_EVENTS)
+        self._used: collections.deque[float] = collections.deque(maxlen=_RECENT)
+        self._shared_used: collections.deque[float] = collections.deque(maxlen=_RECENT)
+        self._killed = self._threads = 0
+        self._processes: dict[int, tuple[str, float]] = {}
+
+    @property
+    def room(self) -> float | None:
+        return None if self.limit is None or not self._used else max(self.limit - max(self._used), 0)
+
+    @property
+    def shared_room(self) -> float | None:
+        return None if self.shared_limit is None else max(self.shared_limit - max(self._shared_used), 0)
+
+    def add(self, row: Mapping[str, Any]) -> None:
+        self.first_time = min(self.first_time, row["time"])
+        self._follow_kills(row)
+        if row["job_threads"] is None and row["job_memory_bytes"] is None:
+            return
+        if row["memory_used_bytes"] is not None:
+            self.limit = row["memory_limit_bytes"]
+            self._used.append(row["memory_used_bytes"])
+        if row["shared_memory_used_bytes"] is not None:
+            self.shared_limit = row["shared_memory_limit_bytes"]
+            self._shared_used.append(row["shared_memory_used_bytes"])
+            self.shared.add(Point(row["shared_memory_used_bytes"], row["time"], 0))
+        if row["job_memory_bytes"] is not None:
+            self.job.add(Point(row["job_memory_bytes"], row["time"], 0))
+        if row["process_name"]:
+            self._add_processes(row)
+        columns = ("gpu_uuid", "gpu_memory_total_bytes", "gpu_memory_used_bytes", "gpu_job_memory_bytes")
+        for uuid, total, used, own in zip(*(row[column] or () for column in columns), strict=False):
+            if _known(total):
+                self.gpus[uuid] = total, max(used - own, 0) if _known(used) and _known(own) else 0.0
+
+    def _add_processes(self, row: Mapping[str, Any]) -> None:
+        shares = (size if _known(size) else 0.0 for size in row["process_memory_bytes"] or ())
+        self._processes = dict(zip(row["process_pid"], zip(row["process_name"], shares, strict=False), strict=False))
+        sizes = collections.defaultdict(list)
+        for name, size in zip(row["process_name"], row["process_private_bytes"] or (), strict=False):
+            if _known(size) and (name in self.private or len(self.private) < _MOST_PROCESSES):
+                sizes[name].append(size)
+        for name, own in sizes.items():
+            if name not in self.private:
+                self.private[name] = Series()
+            self.private[name].add(Point(sum(own), row["time"], 0))
+            if name.endswith(CHILD):
+                worker = name.removesuffix(CHILD)
+                self.children[worker] = max(self.children.get(worker, 0.0), sum(own))
+
+    def _follow_kills(self, row: Mapping[str, Any]) -> None:
+        threads = row["job_threads"] or 0
+        self.counts_kills = self.counts_kills or row["oom_kills"] is not None
+        if (row["oom_kills"] or 0) > self._killed:
+            self._killed = row["oom_kills"]
+            self.kills.append(Kill(row["time"], self._threads, max(self._used, default=None), self._processes))
+        for kill in self.kills:
+            since = row["time"] - kill.time
+            kill.was_ours = kill.was_ours or (since <= _DYING_SECONDS and threads < kill.threads)
+            kill.job_ended = kill.job_ended or (since <= _FOLLOWING_SECONDS and not threads)
+            if kill.was_ours and kill.survivors is None and since <= _DYING_SECONDS and row["process_pid"]:
+                kill.survivors = set(row["process_pid"])
+        self._threads = threads
+
+    def gpu(self, uuid: str | None) -> tuple[float, float] | None:
+        """Frameworks leave out the "GPU-" or "MIG-" in front."""
+        own = [sizes for name, sizes in self.gpus.items() if uuid is None or name.endswith(uuid)]
+        return own[0] if len(own) == 1 else None
+
+
+def _known(value: float | None) -> bool:
+    return value is not None and not math.isnan(value)
+
+
+class Ledger:
+    def __init__(self, group: int = 1) -> None:
+        self._group = group
+        self._trainers: dict[tuple[str, int], Trainer] = {}
+        self._hosts: dict[tuple[str, int], Host] = {}
+
+    def _trainer(self, worker: str, attempt: int) -> Trainer:
+        if (worker, attempt) not in self._trainers:
+            self._trainers[worker, attempt] = Trainer(worker, attempt, self._group)
+        return self._trainers[worker, attempt]
+
+    def observe(self, new: Tables) -> None:
+        for event in new.events(*_EVENTS):
+            self._trainer(event.worker, event.attempt).note(event)
+        for worker, attempt, step, time, size in new.memory_readings:
+            self._trainer(worker, attempt).readings.add(Point(size, time, step))
+        for (worker, attempt), steps in new.training.items():
+            self._trainer(worker, attempt).step = int(steps.step[-1])
+        for row in new.rows("system"):
+            key = row["worker"], row["attempt"]
+            if key not in self._hosts:
+                self._hosts[key] = Host(*key)
+            self._hosts[key].add(row)
+
+    @property
+    def trainers(self) -> list[Trainer]:
+        return [self._trainers[key] for key in sorted(self._trainers, key=_in_order)]
+
+    @property
+    def hosts(self) -> list[Host]:
+        return [self._hosts[key] for key in sorted(self._hosts, key=_in_order)]
+
+    def host_of(self, trainer: Trainer) -> Host | None:
+        """A restarted rank has a later attempt than its monitor."""
+        earlier = [host for host in self.hosts if host.attempt <= trainer.attempt]
+        return max(earlier, key=lambda host: (host.attempt, trainer.worker in host.private), default=None)
+
+    def on(self, host: Host | None) -> Iterator[Trainer]:
+        return (trainer for trainer in self.trainers if self.host_of(trainer) is host)
+
+
+def _in_order(key: tuple[str, int]) -> tuple[int, int, str]:
+    return key[1], len(key[0]), key[0]

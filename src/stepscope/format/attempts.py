@@ -7,6 +7,7 @@ import os
 from dataclasses import replace
 from typing import NamedTuple
 
+from stepscope.format import control
 from stepscope.format.errors import StepscopeError
 from stepscope.format.layout import DEFAULT_ROOT, Manifest, RunFolder, create_run
 from stepscope.format.processes import ProcessRecord, read_processes
@@ -50,9 +51,10 @@ def _run_to_resume(out: str | os.PathLike[str] | None, name: str) -> RunFolder |
 
 
 def latest_manifest(folder: RunFolder) -> Manifest:
-    """The run's manifest, with the command and settings of its latest attempt."""
-    manifest = folder.read_manifest()
+    """The run's manifest, with the command and settings of its latest attempt, as `stepscope set` has left them."""
+    manifest, attempt = folder.read_manifest(), 0
     for record in read_processes(folder, "launcher"):
+        attempt = record.attempt
         if record.command and record.settings is not None:
             manifest = replace(manifest, command=record.command, settings=Settings.from_stored(record.settings))
-    return manifest
+    return replace(manifest, settings=control.after(manifest.settings, control.Inbox(folder, attempt).new()))

@@ -59,6 +59,9 @@ class Engine:
         engine.failures.update(failures)
         return engine
 
+    def rule(self, name: str) -> Rule | None:
+        return self._rules.get(name)
+
     def _working(self) -> dict[str, Rule]:
         return {name: rule for name, rule in self._rules.items() if name not in self.failures}
 

@@ -104,20 +104,42 @@ class Tables:
             self._rows[table] = self._arrow[table].to_pylist() if self.has(table) else []
         return self._rows[table]
 
+    def spans(self, kind: str) -> list[dict[str, Any]]:
+        """Those of one kind, as dicts."""
+        spans = self._arrow["spans"] if self.has("spans") else None
+        return [] if spans is None else list(spans.filter(pc.equal(spans["kind"], kind)).to_pylist())
+
+    def numbers(self, table: str, column: str) -> NDArray[np.float64]:
+        """One column of a table that has rows. A missing value is NaN."""
+        return np.asarray(self._arrow[table][column].to_numpy(), float)
+
+    def extent(self, table: str) -> dict[tuple[str, int], tuple[float, float]]:
+        """The earliest and the latest time in a table, by (worker, attempt)."""
+        if not self.has(table):
+            return {}
+        groups = self._arrow[table].group_by(["worker", "attempt"], use_threads=False)
+        rows = groups.aggregate([("time", "min"), ("time", "max")]).to_pylist()
+        return {(row["worker"], row["attempt"]): (row["time_min"], row["time_max"]) for row in rows}
+
+    @cached_property
+    def untrained(self) -> dict[Any, Steps]:
+        """The batches of evaluation and prediction, by (worker, attempt)."""
+        return self._grouped(["eval", "predict"], ["worker", "attempt"], finite_loss=False)
+
     @cached_property
     def training(self) -> dict[Any, Steps]:
         """The training steps, by (worker, attempt)."""
-        return self._grouped("train", ["worker", "attempt"], finite_loss=False)
+        return self._grouped(["train"], ["worker", "attempt"], finite_loss=False)
 
     @cached_property
     def losses(self) -> dict[Any, Steps]:
         """The training steps that have a finite loss, by (worker, attempt, model, source)."""
-        return self._grouped("train", _SERIES, finite_loss=True)
+        return self._grouped(["train"], _SERIES, finite_loss=True)
 
     @cached_property
     def evaluation_losses(self) -> dict[Any, Steps]:
         """The evaluation batches that have a finite loss, by (worker, attempt, model, source)."""
-        return self._grouped("eval", _SERIES, finite_loss=True)
+        return self._grouped(["eval"], _SERIES, finite_loss=True)
 
     @cached_property
     def memory_readings(self) -> list[tuple[str, int, int, float, float]]:
@@ -128,11 +150,11 @@ class Tables:
         table = table.filter(pc.is_finite(table["memory_bytes"]))
         return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
 
-    def _grouped(self, mode: str, keys: list[str], *, finite_loss: bool) -> dict[Any, Steps]:
+    def _grouped(self, modes: list[str], keys: list[str], *, finite_loss: bool) -> dict[Any, Steps]:
         if not self.has("steps"):
             return {}
         table = self._arrow["steps"]
-        wanted = pc.equal(table["mode"], mode)
+        wanted = pc.is_in(table["mode"], pa.array(modes))
         table = table.filter(pc.and_(wanted, pc.is_finite(table["loss"])) if finite_loss else wanted)
         if not len(table):
             return {}

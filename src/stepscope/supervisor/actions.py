@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import psutil
 
@@ -19,7 +19,8 @@ from stepscope.format.stop_request import request_stop
 from stepscope.probe.faults import Faults, contained, say
 from stepscope.rules.finding import Finding
 from stepscope.rules.registry import configured_rules, known_rules
-from stepscope.rules.triggers import Trigger
+from stepscope.rules.triggers import Trigger, plain_name
+from stepscope.rules.trust import with_local_files
 from stepscope.supervisor.ending import Ending
 from stepscope.supervisor.notifier import Notifier
 
@@ -42,6 +43,18 @@ def check_actions(settings: Settings) -> None:
             target.password()
         elif isinstance(target, Program) and not shutil.which(target.arguments[0]):
             raise StepscopeError(f"the command {target.arguments[0]} of 'notify' was not found, or is not executable.")
+
+
+def check_changed_rules(settings: Settings, folder: RunFolder) -> None:
+    """Of a live run, whose rule files may not be ours to execute. Their rules are then taken on trust."""
+    local, withheld = with_local_files(settings, folder)
+    known = known_rules(local)[0]
+    if withheld:
+        ignore = [name for name in settings.ignore if plain_name(name) in known]
+        local = replace(local, ignore=ignore, rules={n: t for n, t in settings.rules.items() if n in known})
+    switched_off = known.keys() - {rule.name for rule in configured_rules(local)}
+    if waiting := switched_off & set(settings.stop_on):
+        raise StepscopeError(f"the job is to stop on {min(waiting)}, so that rule cannot be switched off.")
 
 
 class Actions:

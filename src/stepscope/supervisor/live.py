@@ -3,52 +3,107 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 import time
+from dataclasses import replace
 
+from stepscope.format import control
 from stepscope.format.errors import StepscopeError, reason
 from stepscope.format.exit_codes import STOPPED
 from stepscope.format.files import replace_file
 from stepscope.format.layout import Manifest, RunFolder
 from stepscope.probe.faults import Faults, contained, say
+from stepscope.probe.profiling.dumps import dump_file
 from stepscope.rules.causes import identity
 from stepscope.rules.engine import Diagnosis, Engine, explain
 from stepscope.rules.finding import Finding
 from stepscope.store.reader import Store
 from stepscope.store.seal import seal
 from stepscope.supervisor.actions import Actions, check_actions
+from stepscope.supervisor.follow_up import FollowUp
+from stepscope.supervisor.sampler import Sampler
+from stepscope.supervisor.watchdog import JobEyes, Watchdog
 from stepscope.views import gate, terminal
 from stepscope.views.overview import Overview
 from stepscope.views.report import write_report
 from stepscope.views.summary import announcement, summary
 
 SEAL_SECONDS = 10.0
+QUIET_SECONDS = 10.0  # With no new step, the rules still judge the system samples so often.
 
 
 class Live:
-    def __init__(self, folder: RunFolder, manifest: Manifest, attempt: int, job_pid: int, faults: Faults) -> None:
+    def __init__(
+        self, folder: RunFolder, manifest: Manifest, attempt: int, job_pid: int, faults: Faults, sampler: Sampler
+    ) -> None:
         self.faults = faults
         self._folder = folder
         self._store = Store(folder.path, manifest)
-        self._follower = self._store.follow()
-        self._engine = Engine.for_recorded(manifest.settings)
+        self._attempt = attempt
+        self._sampler = sampler
+        self._inbox = control.Inbox(folder, attempt)
+        self._watchdog = Watchdog(JobEyes(folder, attempt, job_pid), sampler.note)
+        self._follow_up = FollowUp(folder, attempt)
         self.actions = Actions(folder, manifest, attempt, job_pid, faults)
-        # An earlier attempt's findings must set off no action, nor hide their own recurrence.
-        self._resumed = None
-        if self.actions and attempt:
-            self._resumed = self._store.follow(attempt), Engine.for_recorded(manifest.settings)
+        self._start_rules()
+        self._instruct()
         if self.actions:
             try:
                 check_actions(manifest.settings)  # `watch` cannot do this before it starts.
             except StepscopeError as error:
                 faults.warn("actions", str(error))
         self._announced: set[object] = set()
-        self._sealed = time.monotonic()
+        self._sealed = self._diagnosed = time.monotonic()
+
+    def _start_rules(self) -> None:
+        """From the run's first row, so that changed rules find what `stepscope check` will."""
+        settings = self._store.manifest.settings
+        self._follower, self._engine = self._store.follow(), Engine.for_recorded(settings)
+        # An earlier attempt's findings must set off no action, nor hide their own recurrence.
+        resumed = self.actions and self._attempt
+        self._resumed = (self._store.follow(self._attempt), Engine.for_recorded(settings)) if resumed else None
+
+    def _instruct(self) -> None:
+        self._sampler.use(settings := self._store.manifest.settings)
+        self._watchdog.timeout = settings.stall_timeout
+        self._watchdog.start_limit = 60 * getattr(self._engine.rule("max_initialization_time"), "threshold", math.inf)
+
+    @contained("live control")
+    def _obey(self) -> None:
+        old = self._store.manifest.settings
+        if (new := control.after(old, self._inbox.new())) != old:
+            self._store.manifest = replace(self._store.manifest, settings=new)
+            if (new.rules, new.ignore, new.ignore_tensors) != (old.rules, old.ignore, old.ignore_tensors):
+                self._start_rules()
+            self._instruct()
+
+    @contained("the watch for hangs")
+    def _watch(self) -> None:
+        if self._engine.rule("stalled_training") is not None:
+            self._watchdog.check()
+
+    def longest_pause(self) -> float:
+        """Until the next poll is needed."""
+        watching = (
+            self._engine.rule("stalled_training") is not None and "the watch for hangs" not in self.faults.disabled
+        )
+        seconds = max(self._watchdog.seconds_to_look(), 0.05) if watching else math.inf
+        return min(seconds, 0.5) if self._follow_up.is_waiting() else seconds
+
+    def end_watch(self) -> None:
+        """A job that has ended well was not stuck after all."""
+        self._catch_up()
+        if self._store.status().state == "finished":
+            self._watchdog.end_stall()
+        with contextlib.suppress(OSError):
+            dump_file(self._folder).unlink()
 
     def job_is_running(self) -> bool:
         return self._store.status().state == "running"
 
     def poll(self) -> None:
+        self._obey()
         self._announce()
         if time.monotonic() - self._sealed > SEAL_SECONDS:
             self._sealed = time.monotonic()
@@ -58,6 +113,8 @@ class Live:
         fresh = False
         for new in self._follower.new_rows():
             self._engine.observe(new)
+            self._follow_up.observe(new)
+            self._watchdog.observe(new, self._attempt)
             fresh = fresh or bool(self.actions) or any(map(new.has, ("steps", "events", "scalars")))
         if self._resumed is not None:
             follower, engine = self._resumed
@@ -77,10 +134,16 @@ class Live:
 
     @contained("live findings")
     def _announce(self) -> None:
-        if not self._catch_up():
+        fresh = self._catch_up()
+        if self._watchdog.seconds_to_look() <= 0 or not self._watchdog.has_steps:
+            self._watch()
+            fresh = self._catch_up() or fresh
+        if not (fresh or self._follow_up.is_waiting() or time.monotonic() - self._diagnosed > QUIET_SECONDS):
             return
-        diagnosis = self._diagnose()
-        for finding in diagnosis.findings:
+        diagnosis, self._diagnosed, settings = self._diagnose(), time.monotonic(), self._store.manifest.settings
+        if settings.auto_profile and settings.profiling:
+            self._follow_up.open_for(diagnosis.findings, self._engine)
+        for finding in self._follow_up.ready(diagnosis.findings):
             if finding.severity != "info" and identity(finding) not in self._announced:
                 self._announced.update(map(identity, (finding, *finding.symptoms)))
                 with contextlib.suppress(OSError):
@@ -88,7 +151,7 @@ class Live:
                     replace_file(self._folder.findings, diagnosis.to_json())
         findings = self._of_this_attempt(diagnosis)
         self.actions.stop_for(findings)
-        self.actions.notify(findings)
+        self.actions.notify(self._follow_up.ready(findings))
 
     @contained("sealing")
     def _seal(self) -> None:
@@ -99,6 +162,7 @@ class Live:
         """Returns the exit code that the findings call for."""
         with contextlib.suppress(OSError):
             self._folder.prepare(self._store.manifest)
+        self._obey()
         self._catch_up()
         diagnosis = self._diagnose()
         self.actions.notify(self._of_this_attempt(diagnosis))

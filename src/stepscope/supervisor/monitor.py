@@ -40,7 +40,7 @@ def main(path: str, attempt: str, job_pid: str, parent_pid: str) -> int:
 
     notify = json.loads(os.environ.pop(NOTIFY_VARIABLE, "[]"))
     manifest = replace(manifest, settings=replace(manifest.settings, notify=notify))
-    live = Live(folder, manifest, int(attempt), int(job_pid), faults)
+    live = Live(folder, manifest, int(attempt), int(job_pid), faults, sampler)
     pause = 0.0
     while not _told_to_finish(pause):
         if os.getppid() != int(parent_pid) and not live.job_is_running():
@@ -50,7 +50,9 @@ def main(path: str, attempt: str, job_pid: str, parent_pid: str) -> int:
         pause = min(max((time.process_time() - started) / BUSY_SHARE, POLL_SECONDS), LONGEST_PAUSE_SECONDS)
         if manifest.settings.stop_on:
             pause = ALERT_POLL_SECONDS
+        pause = min(pause, live.longest_pause())
     live.actions.await_ending()
+    live.end_watch()
     sampler.stop()
     return live.conclude()
 

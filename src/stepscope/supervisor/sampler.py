@@ -6,9 +6,13 @@ import contextlib
 import itertools
 import threading
 import time
+from typing import Any
 
+from stepscope.format.files import strict_json
 from stepscope.format.layout import Manifest, RunFolder
 from stepscope.format.processes import ProcessRecord
+from stepscope.format.rows import EventRow
+from stepscope.format.settings import Settings
 from stepscope.probe.faults import Faults
 from stepscope.probe.writer import Writer
 from stepscope.supervisor.system import System
@@ -22,7 +26,8 @@ class Sampler:
                 if self._record.claim(folder):
                     break
                 self._record.name = f"monitor{copy}"
-        self._interval = manifest.settings.system_interval
+        self._settings = manifest.settings
+        self._woken = threading.Event()
         self._system = System(folder, job_pid, faults)
         self._writer = Writer(folder, manifest, self._record, faults)
         self._stopping = threading.Event()
@@ -31,20 +36,35 @@ class Sampler:
         self._thread.start()
 
     def _work(self) -> None:
-        stopping = False
         self._sample()
         if (gpus := self._system.gpus) is not None:
             self._record.about = {f"GPU {index}": name for index, name in gpus.names.items()}
             self._record.unobserved = {} if gpus.absence is None else {"GPUs": gpus.absence}
+        stopping = False
         while not stopping:
-            stopping = self._stopping.wait(self._interval - time.monotonic() % self._interval)
+            interval = self._settings.system_interval
+            self._woken.wait(interval - time.monotonic() % interval)
+            self._woken.clear()
+            stopping = self._stopping.is_set()
             self._sample()
 
+    def use(self, settings: Settings) -> None:
+        earlier, self._settings = self._settings, settings
+        if (earlier.system_interval, earlier.profiling) != (settings.system_interval, settings.profiling):
+            self._woken.set()
+
+    def note(self, step: int, kind: str, data: dict[str, Any]) -> None:
+        """Record an event of the monitor's own, at once."""
+        self._writer.put("events", EventRow(step, time.time(), kind, "", None, strict_json(data)))
+        self._writer.flush()
+
     def _sample(self) -> None:
-        self._writer.put("system", self._system.sample())
+        if self._settings.profiling:
+            self._writer.put("system", self._system.sample())
         self._record.background_cpu_seconds = time.process_time()
 
     def stop(self) -> None:
         self._stopping.set()
+        self._woken.set()
         self._thread.join(2.0)  # A driver call can hang.
         self._writer.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import linecache
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from typing import Any, Protocol
 from stepscope.format import control
 from stepscope.format.errors import StepscopeError
 from stepscope.format.files import replace_file, strict_json
+from stepscope.format.masking import mask_text
 from stepscope.format.processes import read_processes
 from stepscope.format.profiling import parse_plans
 from stepscope.format.rows import StackRow
@@ -38,7 +40,7 @@ class Sentry:
         publisher: Publisher,
         windows: Windows,
         loop: Loop,
-        collectives: Callable[[], dict[str, Any]],
+        collectives: Callable[[str | None], dict[str, Any]],
     ) -> None:
         self.faults = recorder.faults
         self._recorder = recorder
@@ -92,7 +94,10 @@ class Sentry:
 
     def _answer(self, request: control.Request) -> None:
         (step, phase), stack = self._loop.position(), stack_of(self._loop.thread)
-        answer = {"step": step, "phase": phase, **(stack._asdict() if stack else {}), **self._collectives()}
+        answer = {"step": step, "phase": phase, **self._collectives(stack and stack.where)}
+        if stack is not None:
+            code = mask_text(linecache.getline(*stack.source).strip())[:200] if stack.source else None
+            answer |= {"frames": stack.frames, "function": stack.function, "where": stack.where, "code": code}
         with contextlib.suppress(OSError):
             path = control.answer_path(self._recorder.folder, request.name, self._recorder.record.name)
             replace_file(path, strict_json(answer))

@@ -16,7 +16,8 @@ _CACHE_LIMIT = 8192
 _call = operator.methodcaller("__call__")
 
 # By the code's id and the line. The entry keeps the code alive.
-_known: dict[tuple[int, int], tuple[CodeType, str, str, str | None]] = {}
+_Place = tuple[CodeType, str, str, str, tuple[str, int]]
+_known: dict[tuple[int, int], _Place] = {}
 
 
 class Stack(NamedTuple):
@@ -24,6 +25,7 @@ class Stack(NamedTuple):
     function: str | None  # The innermost of the user's own.
     where: str | None
     in_probe: bool = False  # The thread is at work for us.
+    source: tuple[str, int] | None = None  # The whole path of `where`, and its line.
 
 
 def stack_of(thread: int | None) -> Stack | None:
@@ -39,7 +41,7 @@ def stack_of(thread: int | None) -> Stack | None:
     if len(frames) > MOST_FRAMES:
         frames[MOST_FRAMES // 2 : 1 - MOST_FRAMES // 2] = ["..."]
     in_probe = any(place[2] == "door" for place in places)
-    return Stack(tuple(frames), own and own[0].co_name, own and own[3], in_probe)
+    return Stack(tuple(frames), own and own[0].co_name, own and own[3], in_probe, own and own[4])
 
 
 def _current_frames() -> dict[int, FrameType]:
@@ -52,7 +54,7 @@ def _current_frames() -> dict[int, FrameType]:
     return dict(results[2])
 
 
-def _place(frame: FrameType) -> tuple[CodeType, str, str, str | None]:
+def _place(frame: FrameType) -> _Place:
     code, line = frame.f_code, frame.f_lineno or 0
     place = _known.get((id(code), line))
     if place is None:
@@ -64,5 +66,5 @@ def _place(frame: FrameType) -> tuple[CodeType, str, str, str | None]:
         else:
             owner = "user" if callsite.is_users(path) and not path.startswith("<") else "library"
         where = f"{callsite.short_path(path)}:{line}"
-        place = _known[id(code), line] = (code, f"{code.co_name} ({where})", owner, where)
+        place = _known[id(code), line] = (code, f"{code.co_name} ({where})", owner, where, (path, line))
     return place

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import sys
 import time
 from threading import get_ident
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, distributed
 
 from stepscope.format.rows import PHASES, SpanRow
+from stepscope.probe import callsite
 from stepscope.probe.profiling.window import Window
 from stepscope.probe.records import BACKWARD, COMMUNICATION
 from stepscope.probe.torch.clock import Clock
@@ -55,7 +57,7 @@ class Communication:
         self.muted = False  # The profiler has been told to record nothing further.
         self._context = context
         self._clock = clock
-        self._calls = 0
+        self._calls: collections.Counter[str | None] = collections.Counter()  # By the user's line.
         self._latest: str | None = None
         self._followed: list[Any] | None = None  # The collectives that the profiler has seen begin.
         self._messages: dict[int, tuple[object, SpanRow]] = {}  # By the id of their work, until it is waited for.
@@ -70,7 +72,8 @@ class Communication:
         """`name` is empty for a wait."""
         clock, phase, size = self._clock, None, None
         if name:
-            self._calls, self._latest = self._calls + 1, name
+            self._calls[callsite.user_line()] += 1
+            self._latest = name
         if get_ident() == clock.thread and clock.phase != COMMUNICATION:
             phase = clock.phase
             clock.switch(COMMUNICATION)
@@ -119,10 +122,11 @@ class Communication:
             self._latest = GRADIENTS
             self._clock.switch(COMMUNICATION)
 
-    def state(self) -> dict[str, Any]:
+    def state(self, line: str | None) -> dict[str, Any]:
         """For a report of a hang. Ranks that keep in step have made the same number of calls."""
         waiting = self._clock.phase == COMMUNICATION
-        return {"collective": self._latest if waiting else None, "calls": self._calls}
+        calls = {"calls": sum(self._calls.copy().values()), "calls_here": self._calls.get(line)}
+        return {"collective": self._latest if waiting else None, **calls}
 
     def follow(self, on: bool) -> None:
         self._followed, self._messages = [] if on else None, {}

@@ -73,13 +73,19 @@ class Conditions:
                 frame, _, number = each.compile_id.rpartition("/")
                 data = {
                     "frame": frame,
-                    "number": int(number.partition("_")[0]),
+                    "earlier": int(number.partition("_")[0]),
+                    "start": each.start_time,
                     "seconds": each.entire_frame_compile_time_s or (each.duration_us or 0) / 1e6,
-                    "why": each.recompile_reason and each.recompile_reason.partition(": ")[2][:300],
+                    "why": _guard_in(each.recompile_reason or ""),
                     "gave_up": "recompile limit" in (each.fail_reason or "").lower().replace("_", " "),
                 }
                 where = f"{callsite.short_path(each.co_filename)}:{each.co_firstlineno}"
                 self._context.note("compiled", each.co_name, where, data)
+
+
+def _guard_in(reason: str) -> str:
+    """A reason reads "0/7: the guard  # its source"."""
+    return reason.partition(": ")[2].partition("\n")[0].partition("  #")[0].strip()[:200]
 
 
 def _threads(device: torch.device) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class ThreadOversubscription(Rule):
     and separate runs that share the cores, are not seen.
     """
 
-    explains = ("cpu_bottleneck", "low_gpu_utilization", "batch_size", "dataloader")
+    explains = ("cpu_bottleneck", "low_gpu_utilization", "batch_size", "dataloader", "step_outlier", "load_balancing")
 
     threshold: float = parameter(2.0, "threads for each core that the job may use", least=1)
 

@@ -1,0 +1,35 @@
+"""`stepscope stacks`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from stepscope.cli.options import Json, RunArgument
+from stepscope.format.errors import StepscopeError
+
+
+def stacks(
+    run: RunArgument = None,
+    whole: Annotated[bool, typer.Option("--all", help="Leave out no frame.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show where each process of a running job is, and which rank the others wait for."""
+    from dataclasses import asdict
+
+    from stepscope.format.files import strict_json
+    from stepscope.rules import hangs
+    from stepscope.supervisor import stack_census
+    from stepscope.supervisor.remote import Remote
+    from stepscope.views import stack_text, terminal
+
+    job = Remote(run, "The report has the stacks of a run that stalled")
+    groups = hangs.grouped(stack_census.collect(job.folder, job.attempt, job.root(), busy_too=True))
+    if not groups:
+        raise StepscopeError(f"no process of {job.folder} has imported PyTorch yet, so there is no stack. Try later.")
+    if as_json:
+        print(strict_json([asdict(group) for group in groups], indent=2))
+    else:
+        terminal.show(stack_text.describe(groups, terminal.width(sys.stdout), whole=whole), sys.stdout)

@@ -1,0 +1,75 @@
+"""A running job, as a command in another terminal steers it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import psutil
+
+from stepscope.format import control
+from stepscope.format.errors import StepscopeError, reason
+from stepscope.store.catalog import find_run, list_runs
+from stepscope.store.reader import Store
+
+_LEAD_SECONDS = 1.5  # In so long, every worker has read a request.
+
+
+class Remote:
+    def __init__(self, run: str | None, otherwise: str) -> None:
+        """With no `run`, the newest that is running. `otherwise` is the way out if it is over."""
+        running = (folder.path for folder in reversed(list_runs()) if _is_running(folder.path))
+        self.store = Store(find_run(run) if run is not None else next(running, None) or find_run(None))
+        self.folder = self.store.folder
+        if (status := self.store.status()).state != "running":
+            raise StepscopeError(f"{self.folder} is not running ({status.detail}). {otherwise}.")
+        self._launcher = [record for record in self.store.processes() if record.role == "launcher"][-1]
+        self.attempt = self._launcher.attempt
+
+    def root(self) -> psutil.Process | None:
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self._launcher.pid) if self._launcher.is_alive_here() else None
+        return None
+
+    def workers(self) -> set[str]:
+        return {record.name for record in self.store.processes() if record.role == "worker" and record.is_alive()}
+
+    def send(self, kind: str, data: Mapping[str, Any]) -> str:
+        try:
+            return control.send(self.folder, self.attempt, kind, data)
+        except OSError as error:
+            raise StepscopeError(f"cannot write to {self.folder}: {reason(error)}. Run this as its owner.") from None
+
+    def common_step(self) -> int:
+        """One that no rank will have passed when it reads a request that is sent now."""
+        if len(self.workers()) < 2:
+            return 0
+        steps = self.store.frame("steps", ["mode", "attempt", "step", "time", "duration_ms"])
+        latest = steps[(steps["mode"] == "train") & (steps["attempt"] >= self.attempt)].nlargest(64, "time")
+        if latest.empty or (age := time.time() - latest["time"].max()) > 2 * _LEAD_SECONDS:
+            return 0
+        return int(latest["step"].max() + 2 + 1e3 * (age + _LEAD_SECONDS) / max(latest["duration_ms"].median(), 1e-3))
+
+    def await_windows(self, request: str, count: int, workers: set[str], on_delay: Callable[[], object]) -> None:
+        """Until each worker has closed `count` windows for the request, or has ended."""
+        follower, closed, started = self.store.follow(self.attempt), list[str](), time.monotonic()
+        told = False
+        while True:
+            running = _is_running(self.folder.path)
+            awaited = self.workers() & workers if workers else self.workers()
+            for new in follower.new_rows():
+                closed += [event.worker for event in new.events("window") if event.data.get("request") == request]
+            if not running or (closed and all(closed.count(worker) >= count for worker in awaited)):
+                return
+            if not told and time.monotonic() - started > 15:
+                told = True
+                on_delay()
+            time.sleep(0.3)
+
+
+def _is_running(path: Any) -> bool:
+    with contextlib.suppress(StepscopeError):
+        return Store(path).status().state == "running"
+    return False

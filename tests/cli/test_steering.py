@@ -26,7 +26,7 @@ def running():
         (["profile", "run", "--steps", "0"], "from 1 to 10,000"),
         (["profile", "run", "--kind", "operator"], "operators"),
         (["profile", "run", "--worker", "rank9"], "rank9"),
-        (["stacks", "run"], "has imported PyTorch yet"),
+        (["stacks", "run"], "has imported PyTorch, so"),
     ],
 )
 def test_a_bad_request_is_refused_and_not_sent(arguments, message, running, command):

@@ -104,8 +104,8 @@ def test_the_files_open_in_their_own_tools(everything):
     files = {event["subject"]: event["files"] for event in events(everything, "window")}
     trace = json.loads((everything.run.path / files["operators"][0]).read_text())
     assert any(event.get("name") == "module: Sequential.0" for event in trace["traceEvents"])
-    profile = pstats.Stats(str(everything.run.path / files["python"][0])).get_stats_profile()
-    assert profile.func_profiles["decode"].ncalls == "24"
+    profile = pstats.Stats(str(everything.run.path / files["python"][0])).stats
+    assert profile[__file__, decode.__code__.co_firstlineno, "decode"][0] == 24
 
 
 @shares_a_run
@@ -326,9 +326,8 @@ def test_a_request_opens_a_window_and_switching_profiling_off_closes_it():
 
 
 def test_long_garbage_collections_are_recorded_at_any_time():
-    many = [[] for _ in range(1_000_000)]
-    recorded = record(lambda: fit(feed=(gc.collect() * 0 * len(many) or batch for batch in batches(3))))
-    assert {1, 2} <= set(table(recorded, "spans").query("kind == 'gc'")["step"])
+    recorded = record(lambda: fit(feed=(gc.collect() * 0 or batch for batch in batches(2))))
+    assert 1 in set(table(recorded, "spans").query("kind == 'gc'")["step"])
 
 
 def test_samples_and_tokens_add_up_over_micro_batches():

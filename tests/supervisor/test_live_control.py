@@ -44,6 +44,7 @@ import os, time
 import torch, torch.distributed as dist
 
 rank = int(not os.fork())
+torch.manual_seed(rank)
 dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=2)
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
 message = (dist.irecv(torch.zeros(2), 1) if rank == 0 else None)

@@ -27,8 +27,10 @@ def stacks(
 
     job = Remote(run, "The report has the stacks of a run that stalled")
     groups = hangs.grouped(stack_census.collect(job.folder, job.attempt, job.root(), busy_too=True))
-    if not groups:
-        raise StepscopeError(f"no process of {job.folder} has imported PyTorch yet, so there is no stack. Try later.")
+    if all(group.state == "ended" for group in groups):
+        raise StepscopeError(
+            f"no running process of {job.folder} has imported PyTorch, so there is no stack. Try later."
+        )
     if as_json:
         print(strict_json([asdict(group) for group in groups], indent=2))
     else:

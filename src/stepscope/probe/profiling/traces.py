@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepscope.format.rows import SpanRow
-from stepscope.probe.profiling.window import Window
+from stepscope.probe.profiling.window import OUR_MARK, Window
 
 MODULE_MARK = "module: "
 
@@ -100,13 +100,15 @@ class Trace:
     def _place(self, event: Event) -> None:
         parent = event.parent
         event.module = None if parent is None else parent.module
-        if parent is not None and (event.stream or parent.name.startswith("aten::")):
+        if parent is not None and (event.stream or parent.name.startswith(("aten::", OUR_MARK))):
             event.phase, event.step = parent.phase, parent.step
             return
         moment = event.start if event.is_async else (event.start + event.end) / 2
         place = bisect.bisect_right(self._starts, moment) - 1
         event.phase, _, _, event.step = self._phases[place] if place >= 0 else (None, 0, 0, self._window.first_step)
-        if event.phase == "stepscope" and not event.name.startswith("aten::"):
+        if event.name == OUR_MARK:
+            event.phase = "stepscope"
+        elif event.phase == "stepscope" and not event.name.startswith("aten::"):
             event.phase = None  # A range around a call of ours is not ours.
 
     def _row(self, event: Event, kind: str, name: str, lane: str, **columns: Any) -> SpanRow:

@@ -68,7 +68,7 @@ class Conditions:
         for each in latest[known + 1 :]:
             self._last_compilation = each
             is_ours = (each.start_time or 0) >= self._since  # The list outlives a run, and is copied by a fork.
-            if is_ours and each.co_name and each.compile_id and self._compilations < _MOST_EVENTS:
+            if is_ours and "/" in (each.compile_id or "") and self._compilations < _MOST_EVENTS:
                 self._compilations += 1
                 frame, _, number = each.compile_id.rpartition("/")
                 data = {
@@ -79,8 +79,9 @@ class Conditions:
                     "why": _guard_in(each.recompile_reason or ""),
                     "gave_up": "recompile limit" in (each.fail_reason or "").lower().replace("_", " "),
                 }
-                where = f"{callsite.short_path(each.co_filename)}:{each.co_firstlineno}"
-                self._context.note("compiled", each.co_name, where, data)
+                # Where the compiler gave up, it names no function.
+                where = each.co_filename and f"{callsite.short_path(each.co_filename)}:{each.co_firstlineno}"
+                self._context.note("compiled", each.co_name or "", where, data)
 
 
 def _guard_in(reason: str) -> str:

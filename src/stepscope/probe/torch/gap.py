@@ -15,6 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from stepscope.probe.callsite import caller_like, hide_frames
+from stepscope.probe.profiling.window import OUR_MARK
 
 Listener = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], object]
 
@@ -26,6 +27,7 @@ class Gap(TorchFunctionMode):
         self.listener: Listener | None = None
         self.is_open = False
         self.allowed = True
+        self.is_profiled = False  # The listener's operators must be told from the script's.
         self._inside = 0
         # Modes belong to a thread. Only the main one is sure to come back, so that we can close the gap.
         self._thread = threading.main_thread().ident
@@ -66,7 +68,10 @@ class Gap(TorchFunctionMode):
         self._inside += 1
         try:
             result = caller_like(caller)(func, args, kwargs)
-            if self.listener is not None:
+            if self.listener is not None and self.is_profiled:
+                with torch._C._profiler._RecordFunctionFast(OUR_MARK):
+                    self.listener(func, args, kwargs, result)
+            elif self.listener is not None:
                 self.listener(func, args, kwargs, result)
         except BaseException as error:
             hide_frames(error, 2)

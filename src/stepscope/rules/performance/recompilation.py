@@ -58,18 +58,21 @@ class Recompilation(Rule):
             count, why = sum(not event.data["gave_up"] for event in own), own[-1].data["why"] or ""
             outcome = f"Without that, the training would run {1 / (1 - share):.1f} times as fast."
             shapes = "size mismatch" in why or "stride mismatch" in why
+            # A stock module is compiled through a wrapper of PyTorch's, whose name and line would say nothing.
+            where = None if (own[0].where or "torch/").startswith("torch/") else own[0].where
+            name = f"`{own[0].subject}`" if where else "A module"
             return self.finding(
                 "warning" if gave_up or share >= _LOST_SHARE else "info",
                 own[0].step,
-                own[0].subject,
-                message=f"`{own[0].subject}` was compiled {count} more times after the first step"
+                own[0].subject if where else "",
+                message=f"{name} was compiled {count} more times after the first step"
                 f"{f', the last time because: {why.rstrip(chr(46))}' * bool(why)}. Recompiling took {lost:,.1f} s. "
                 + ("Then the compiler gave up, so new inputs run uncompiled." if gave_up else outcome),
                 fix="Pad the inputs to a few sizes, or pass dynamic=True to `torch.compile`."
                 if shapes
                 else "Keep what changes from step to step in a tensor, or out of the compiled code. "
                 "TORCH_LOGS=recompiles gives each reason.",
-                where=own[0].where,
+                where=where,
                 worker=key[0],
                 attempt=key[1],
                 recompilations=count,

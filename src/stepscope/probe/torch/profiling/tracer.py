@@ -71,6 +71,7 @@ class Tracer:
             self._thread, self._native_thread = threading.get_ident(), threading.get_native_id()
             self._session, self._started = kineto.Session(scopes, device), time.time()
             self.marks_modules = any(window.plan.kind == "operators" for window in self.windows)
+            self._context.gap.is_profiled = self.marks_modules
             self._communication.follow(scopes >= kineto.LABELS)
 
     def _is_full(self) -> bool:
@@ -93,6 +94,7 @@ class Tracer:
 
     def _stop(self) -> None:
         session, self._session, self.marks_modules = self._session, None, False
+        self._context.gap.is_profiled = False
         if session is None:
             return
         try:

@@ -277,7 +277,7 @@ def test_a_window_stops_at_its_limits(monkeypatch):
     monkeypatch.setattr(window, "MOST_ROWS", 300)
     recorded = record(fit, profile=["operators@2:5"])
     assert outcomes(recorded) == [("operators", "limit")] and table(recorded, "spans")["window"].count() == 300
-    monkeypatch.undo()
+    monkeypatch.setattr(window, "MOST_ROWS", 100_000)
     monkeypatch.setattr(window, "MOST_FILE_BYTES", 1000)
     recorded = record(fit, profile=["operators@2:5"])
     assert outcomes(recorded) == [("operators", "limit")] and not list(recorded.run.path.glob("profiles/*"))

@@ -78,7 +78,12 @@ def test_no_moment_is_counted_twice_by_the_background_samples_or_by_windows_that
             stack("decode", "data.py:3", 700.0, 1, window=2, lane="loader 0"),
         )
     )
-    assert {view: found.ms for view, found in samples.items()} == {"training": 2140, "windows": 1340, "loader": 700}
+    assert {view: found.ms for view, found in samples.items()} == {
+        "training": 1240,
+        "windows": 440,
+        "loader": 700,
+        "start": 900,
+    }
 
 
 def test_only_the_windows_of_the_request_are_told():
@@ -109,3 +114,8 @@ def test_long_and_hostile_names_fit_the_terminal_and_stay_text(width):
     rows = [*profiles.operators(10, 0.0, name), event("python_profile", 1, name, window=1, functions=functions)]
     lines = describe(Store(stored_run("run", rows, profiles.profiled(0.0)).path), None, width)
     assert all(line.plain.isprintable() and line.cell_len <= width for line in lines[:-1])
+
+
+def test_a_stray_operator_at_the_edge_of_a_window_is_no_profiled_step():
+    rows = [span("operator", "aten::mm", number, self_ms=1.0) for number in (10, 11) for _ in range(50)]
+    assert recorded(*rows, span("operator", "aten::empty", 12, self_ms=0.0)).operator_steps == 2

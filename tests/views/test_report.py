@@ -5,7 +5,7 @@ from playwright.sync_api import sync_playwright
 from support import needs, planted, profiles
 from support.planted import FAULTS
 from support.planted.machine import START
-from support.rows import add_worker, judge, span, stack, stat, steps, stored_run
+from support.rows import add_worker, judge, span, stack, stat, stored_run
 
 from stepscope.format.rows import ScalarRow, SystemRow
 from stepscope.rules.engine import Diagnosis, diagnose
@@ -95,6 +95,12 @@ def test_on_a_phone_nothing_sticks_out_and_each_tab_shows_its_own_panel(show):
     assert page.locator("[role=tabpanel]:visible").count() == page.get_by_role("tablist").count()
     assert page.evaluate("document.documentElement.scrollWidth") <= 420
 
+    page.get_by_role("tab", name="Training thread", exact=True).dispatch_event("click")
+    flame = page.locator("#python .chart:visible")
+    assert "augment (train.py:12)" not in flame.text_content(), "its box is too narrow"
+    flame.locator(".slice").last.dispatch_event("click")
+    flame.get_by_text("augment (train.py:12)").wait_for()
+
 
 def test_each_finding_stands_beside_its_chart(show):
     # Judged one by one, since in one run most would be folded under another.
@@ -117,23 +123,19 @@ def test_hostile_names_and_arguments_stay_text(show):
     assert f"{HOSTILE[-30:]} (a.py:1)" in page.locator("#python .slicetext").all_text_contents()
 
 
-def test_a_stall_shows_who_is_in_which_stack(show):
+def test_a_crash_shows_its_message_above_a_long_traceback_and_a_stall_who_is_in_which_stack(show):
+    exception = {"type": "ValueError", "message": "bad shape", "traceback": "a frame\n" * 200}
     stacks = [
         {"workers": ["rank10", "rank2"], "frames": ["<module> (train.py:30)", "all_reduce (c10d.py:9)"]},
         {"workers": ["rank1"], "frames": [HOSTILE]},
     ]
     finding = Finding("stalled_training", "error", 2, "rank1", "It hangs.", "Look.", evidence={"stacks": stacks})
-    page = show(stored_run("run", steps([2, 1])), diagnosis=Diagnosis([finding], {}, {}))
+    page = show(stored_run("run", exit_code=1, exception=exception), diagnosis=Diagnosis([finding], {}, {}))
+    assert page.locator("#exception p").inner_text() == "bad shape"
     assert [" ".join(text.split()) for text in page.locator(".stack").all_inner_texts()] == [
         "Stack of rank2, rank10, innermost call last <module> (train.py:30) all_reduce (c10d.py:9)",
         f"Stack of rank1, innermost call last {HOSTILE}",
     ]
-
-
-def test_a_crash_shows_its_message_above_a_long_traceback(show):
-    exception = {"type": "ValueError", "message": "bad shape", "traceback": "a frame\n" * 200}
-    page = show(stored_run("run", steps([2, 1]), exit_code=1, exception=exception))
-    assert page.locator("#exception p").inner_text() == "bad shape"
 
 
 def test_a_run_that_never_trains_shows_only_the_system(show):

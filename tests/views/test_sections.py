@@ -54,7 +54,7 @@ def test_the_first_section_tells_speed_phases_stages_and_the_slow_rank(eight):
         "finalization": "2.0 s",
     }
     assert shown["A typical step"].note == (
-        "rank3 works 130 ms in a step, against 100 ms for the others. Most of the difference is in the phase data."
+        'rank3 works 130 ms in a step, against 100 ms for the others. Most of the difference is in "data".'
     )
 
 
@@ -106,7 +106,7 @@ def test_a_slow_step_is_told_once_by_the_rank_that_caused_it_with_what_ran():
         waiting[number] = waiting[number]._replace(duration_ms=101 + lost, communication_ms=1 + lost)
     guilty += [stack("save", "train.py:50", number=20), span("gc", "generation 2", 30, 390.0, window=None)]
     section = steps.steps(run_of([*waiting, stack("sync", "train.py:60", number=20)], guilty))
-    assert section.lines[0].startswith("4 of 78 steps took over twice the median, which cost 25%")
+    assert section.lines[0].startswith("4 of the workers' 78 steps took over twice the median, which cost 25%")
     told = [(n, r["Lost in"], r["Worker"], r["What ran"]) for n, r in cells(blocks(section)["Slowest steps"]).items()]
     assert told == [("20", "other", "rank1", "save (train.py:50)"), ("30", "other", "rank1", "garbage collection")]
 
@@ -119,6 +119,7 @@ def test_a_slow_step_is_told_once_by_the_rank_that_caused_it_with_what_ran():
         (planted.io_bottleneck, "GPU low, waiting for I/O"),
         (planted.low_gpu_utilization, "GPU low otherwise"),
         (planted.thread_oversubscription, "cores full"),
+        (lambda: planted.simulated_job(gpus=(), cpu_percent=100.0), "cores shared with other programs"),
     ],
 )
 def test_system_samples_are_split_by_what_held_the_training_up(plant, mostly):
@@ -129,6 +130,19 @@ def test_system_samples_are_split_by_what_held_the_training_up(plant, mostly):
         assert (
             re.match(r"other (75|80)%", meanwhile["Phases"]) and meanwhile["Your dearest line"] == "load (train.py:5)"
         )
+
+
+def test_the_imports_are_told_under_initialization_and_not_as_the_trainings_dearest_line():
+    before = stack("<module>", "train.py:1", 9e4, 0, "start", window=0)
+    run = run_of([*profiles.timed_steps(START), before, stack("main", "train.py:9", 8e3), profiles.window("python", 0)])
+    assert "train.py:9, in main, with 100%" in blocks(glance.glance(run))["A typical step"].note
+    assert cells(blocks(program.initialization(run))["Your lines before the first step"])["<module>"]["Share"] == "100%"
+
+
+def test_memory_that_is_read_ever_more_rarely_counts_by_its_time():
+    held = [1e9, 1e9, 1e9, *[None] * 8, 5e9]
+    rows = [row._replace(job_memory_bytes=size) for row, size in zip(profiles.system(START), held, strict=True)]
+    assert cells(blocks(machine.system(run_of(rows)))["Usage"])["Memory, job"]["Median"] == "5 GB"
 
 
 def test_another_programs_gpu_is_not_taken_for_the_jobs():

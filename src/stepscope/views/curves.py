@@ -22,7 +22,6 @@ _STEP_COLUMNS = [
     "attempt",
     "mode",
     "train_step",
-    "model",
     "source",
     "loss",
     "non_finite",

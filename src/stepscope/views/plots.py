@@ -42,7 +42,10 @@ class Plots:
         return _figure(timeline(Curves(self._store), findings, windows), "steps or system samples")
 
     def flame(self, of: str = "training") -> Any:
-        """A flame graph of the "training" thread, of that thread in "windows" alone, or of the "loader" workers."""
+        """A flame graph of the "training" thread, of that thread in "windows" alone, or of the "loader" workers.
+
+        "start" and "end" are the windows before the first step and after the last.
+        """
         if of not in stacks.VIEWS:
             raise unknown_name("flame graph", of, stacks.VIEWS)
         samples = stacks.read_samples(Recording(self._store)).get(of)

@@ -79,7 +79,8 @@ def _content(
         case "operators":
             return operators.summary(recording), [operators.by_name(recording), operators.by_module(recording)]
         case "python":
-            return None, [*functions.dearest(recording), own_lines("windows", "Your lines")]
+            parts = [own_lines(view, f"Your lines {stacks.VIEWS[view].lower()}") for view in ("start", "end")]
+            return None, [*functions.dearest(recording), own_lines("windows", "Your lines"), *parts]
         case "dataloader":
             return loader.summary(recording), [
                 loader.times(recording),

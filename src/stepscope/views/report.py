@@ -22,7 +22,13 @@ from stepscope.views.summary import place
 
 CHARTED_FINDINGS = 64
 
-_TEMPLATES = Path(__file__).with_name("templates")
+# Compiled on import, which the monitor does while the job runs, and not while the user waits at its end.
+_PAGE = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    trim_blocks=True,
+    undefined=jinja2.StrictUndefined,
+).get_template("report.html")
 
 
 def write_report(overview: Overview, path: Path) -> None:
@@ -45,9 +51,7 @@ def render_report(overview: Overview) -> str:
         (finding, evidence.chart_for(finding, curves) if number < CHARTED_FINDINGS else None)
         for number, finding in enumerate(overview.diagnosis.findings)
     ]
-    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(_TEMPLATES), autoescape=True, trim_blocks=True)
-    environment.undefined = jinja2.StrictUndefined
-    return environment.get_template("report.html").render(
+    return _PAGE.render(
         run=overview,
         wording=wording,
         place=place,

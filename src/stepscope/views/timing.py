@@ -151,7 +151,7 @@ class Timing:
 def _tracks(steps: pd.DataFrame, clock: Clock) -> list[Track]:
     if not len(steps):
         return []
-    columns = {name: steps[name].to_numpy(np.float64, na_value=np.nan) for name in COLUMNS if name != "profiled"}
+    columns = {name: steps[name].to_numpy(np.float64) for name in COLUMNS if name != "profiled"}
     for name in TIMES:  # In sums, a phase that was not timed is no time.
         if np.isnan(columns[name]).any():
             columns[name] = np.nan_to_num(columns[name])

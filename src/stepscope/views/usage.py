@@ -106,8 +106,8 @@ class Usage:
             found.append(shares if len(told) else None)
         return found
 
-    def by_process(self, column: str, combine: np.ufunc = np.add) -> dict[str, Floats]:
-        """For each name, its processes' values combined in each sample. "process_pid" counts the processes."""
+    def by_process(self, column: str) -> dict[str, Floats]:
+        """For each name, its processes' values added in each sample. "process_pid" counts the processes."""
         (rows, _, names), (_, _, values) = self._entries("process_name"), self._entries(column)
         if len(values) != len(names):
             return {}
@@ -118,8 +118,22 @@ class Usage:
             own = (codes == code) & np.isfinite(numbers)
             series[name] = np.full(len(self), np.nan)
             series[name][rows[own]] = 0
-            combine.at(series[name], rows[own], numbers[own])
+            np.add.at(series[name], rows[own], numbers[own])
         return series
+
+    def over_processes(self, column: str, reduce: Callable[..., Any]) -> Floats:
+        return across(reduce, self._grid(column))
+
+    @property
+    def processes_read(self) -> NDArray[np.bool_]:
+        return np.asarray(self._rows["process_pid"].is_valid().to_numpy())
+
+
+def filled(values: Floats, read: NDArray[np.bool_] | None = None) -> Floats:
+    """What is dear is read in only some samples, and unevenly. Each reading then stands for the samples before it."""
+    places = np.flatnonzero(np.isfinite(values) if read is None else read)
+    readings: Floats = np.append(values[places], np.nan)
+    return readings[np.searchsorted(places, np.arange(len(values)))]
 
 
 def known(values: Floats) -> Floats:

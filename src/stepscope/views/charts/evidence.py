@@ -74,8 +74,7 @@ def _performance(finding: Finding, curves: Curves) -> Figure | None:
         case "load_balancing":
             return pace.workers(timing) or machine.over_time(usage, machine.gpus(usage, "gpu_percent"), "%")
         case "thread_oversubscription":
-            runnable = np.array(list(usage.by_process("process_runnable_threads").values()))
-            threads = {"threads that want a core": across(np.nansum, runnable.T)} if len(runnable) else {}
+            threads = {"threads that want a core": usage.over_processes("process_runnable_threads", np.nansum)}
             return machine.over_time(usage, threads, "threads", ("cores", usage["cpu_limit"])) or training.phases(
                 curves
             )
@@ -88,9 +87,12 @@ def _performance(finding: Finding, curves: Curves) -> Figure | None:
 
 def _memory(finding: Finding, curves: Curves) -> Figure | None:
     usage, by_step = curves.usage, pace.memory(curves, finding.evidence.get("worker"))
-    if finding.rule == "gpu_memory_increase" or finding.evidence.get("device", "cpu") != "cpu":
+    if finding.rule == "gpu_memory_increase" or finding.evidence.get("memory") == "device":
         total = ("capacity", usage.by_gpu("gpu_memory_total_bytes").ravel() / 1e9)
         return by_step or machine.over_time(usage, machine.gpus(usage, "gpu_memory_used_bytes", 1e9), "GB", total)
+    if finding.evidence.get("memory") == "shared":
+        used, limit = (usage[f"shared_memory_{what}_bytes"] / 1e9 for what in ("used", "limit"))
+        return machine.over_time(usage, {"/dev/shm": used}, "GB", ("limit", limit))
     return (
         machine.over_time(usage, machine.memory(usage), "GB", ("limit", usage["memory_limit_bytes"] / 1e9)) or by_step
     )

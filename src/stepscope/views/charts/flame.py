@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from stepscope.views import wording
@@ -28,6 +30,7 @@ class _Node:
 def flame(samples: Samples) -> Figure:
     own_files = {where.rpartition(":")[0] for _, where in samples.lines}
 
+    @functools.cache
     def is_own(frame: str) -> bool:
         return frame.rpartition(" (")[2].rpartition(":")[0] in own_files
 
@@ -35,7 +38,7 @@ def flame(samples: Samples) -> Figure:
     for frames, ms in samples.stacks.items():
         node = root
         root.ms += ms
-        for frame in _folded(frames, [is_own(frame) for frame in frames]):
+        for frame in _folded(frames, is_own):
             node = node.callees.setdefault(frame, _Node())
             node.ms += ms
     # The widest boxes first. A callee is never wider than its caller, so the tree stays whole.
@@ -60,6 +63,7 @@ def flame(samples: Samples) -> Figure:
             for frame, _, node, _ in boxes
         ],
         "hoverinfo": "text",
+        "customdata": [round(node.ms / root.ms, 4) for _, _, node, _ in boxes],  # For the page, which fits the labels.
         "marker": {
             "colors": [_OWN if is_own(frame) else _LIBRARY for frame, *_ in boxes],
             "line": {"width": 1, "color": "white"},
@@ -78,12 +82,10 @@ def flame(samples: Samples) -> Figure:
     }
 
 
-def _folded(frames: tuple[str, ...], own: list[bool]) -> list[str]:
+def _folded(frames: tuple[str, ...], is_own: Callable[[str], bool]) -> list[str]:
     """Between two frames of the user's, a library is told by its first frame. After the last, by both its ends."""
     kept: list[str] = []
-    runs = [
-        (mine, [frame for frame, _ in run]) for mine, run in itertools.groupby(zip(frames, own, strict=True), _second)
-    ]
+    runs = [(mine, list(run)) for mine, run in itertools.groupby(frames, is_own)]
     for number, (mine, run) in enumerate(runs, 1):
         if mine:
             kept += run
@@ -94,10 +96,6 @@ def _folded(frames: tuple[str, ...], own: list[bool]) -> list[str]:
     if len(kept) >= _MOST_LEVELS:  # Where the time is spent matters more than the middle of a recursion.
         kept[_MOST_LEVELS // 2 - 2 : -(_MOST_LEVELS // 2)] = ["…"]
     return kept
-
-
-def _second(pair: tuple[str, bool]) -> bool:
-    return pair[1]
 
 
 def _remainders(boxes: list[tuple[str, str, _Node, int]], whole: float) -> list[int]:

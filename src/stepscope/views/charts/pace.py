@@ -29,10 +29,11 @@ def durations(curves: Curves) -> Figure | None:
 
 
 def histogram(milliseconds: Floats, counted: str, colour: str) -> Figure | None:
-    """The slowest hundredth would squeeze all others into one bar, so it gets a bar of its own."""
+    """A few very slow ones would squeeze all others into one bar, so they get a bar of their own."""
     if len(milliseconds) < 2 or not milliseconds.max() > 0:
         return None
-    low, high = float(milliseconds.min()), float(np.percentile(milliseconds, 99, method="lower"))
+    low, most = np.percentile(milliseconds, [0, 95]).tolist()
+    high = float(milliseconds.max(where=milliseconds <= most + 2 * (most - low), initial=low))
     edges = np.linspace(low, max(high, 1.05 * low, low + 1e-3), _BINS + 1)
     width, beyond = edges[1] - edges[0], int((milliseconds > edges[-1]).sum())
     bar = {"type": "bar", "width": 0.9 * width, "hovertemplate": f"%{{y:,}} {counted}<extra></extra>"}
@@ -42,7 +43,7 @@ def histogram(milliseconds: Floats, counted: str, colour: str) -> Figure | None:
     if beyond:
         name = f"longer, up to {wording.duration(float(milliseconds.max()) / 1e3)}"
         drawn.append({**bar, "x": [edges[-1] + 2 * width], "y": [beyond], "marker": {"color": style.RED}, "name": name})
-    chart = style.figure(drawn, "ms", counted, height=230)
+    chart = style.figure(drawn, "ms", counted, height=230, **({"dtick": 1} if max(counts) < 6 else {}))
     chart["layout"] |= {"showlegend": bool(beyond), "barmode": "overlay"}
     chart["layout"]["xaxis"] |= {"exponentformat": "none", "hoverformat": ".3~r"}
     return chart

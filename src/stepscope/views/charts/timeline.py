@@ -53,6 +53,8 @@ def timeline(curves: Curves, findings: Sequence[Finding], windows: Sequence[Wind
     moments = [(finding, timing.moment_of(finding) / scale) for finding in findings[:_MOST_FINDINGS]]
     rows.insert(0, _happenings(timing, moments, windows, scale, end / scale))
     chart = _stacked([row for row in rows if row.traces], axis, end / scale)
+    if timing.tracks and rows[1].traces:
+        chart["layout"]["annotations"] += _stage_names(timing, scale, end, "y2" if rows[0].traces else "y")
     lines = [(x, style.SEVERITY_COLOURS[finding.severity]) for finding, x in moments]
     lines += [(stages.launch / scale, style.GREY) for stages in timing.stages[1:]]
     upright = {"type": "line", "yref": "paper", "y0": 0, "y1": 1, "opacity": 0.6}
@@ -60,6 +62,17 @@ def timeline(curves: Curves, findings: Sequence[Finding], windows: Sequence[Wind
         {**upright, "x0": x, "x1": x, "line": {"color": colour, "width": 1, "dash": "dot"}} for x, colour in lines
     ]
     return chart
+
+
+def _stage_names(timing: Timing, scale: int, end: float, axis: str) -> list[dict[str, Any]]:
+    """In the row of phases, where there are none and there is room."""
+    first, last = timing.stages[0], timing.stages[-1]
+    stages = {"initialization": (0.0, first.loop_start), "after the last step": (last.loop_end, end)}
+    return [
+        {"text": name, "x": (since + until) / 2 / scale, "y": 50, "yref": axis, "showarrow": False}
+        for name, (since, until) in stages.items()
+        if until - since > len(name) * end / 70
+    ]
 
 
 def _middles(edges: Floats, scale: int) -> list[float | None]:

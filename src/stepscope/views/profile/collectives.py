@@ -17,11 +17,13 @@ def summary(recording: Recording) -> str | None:
     if not len(rows):
         return None
     steps = _steps(rows)
-    text = f"A worker's step makes {wording.figure(len(rows) / steps)} collective calls"
+    calls = wording.figure(len(rows) / steps)
+    text = f"A worker's step makes {calls} collective call{'s' * (calls != '1')}"
     if rows["bytes"].notna().any():
         text += f" with {wording.size(rows['bytes'].sum() / steps)}"
     if rows["wait_ms"].notna().any():
-        text += f", and waits {wording.duration(rows['wait_ms'].sum() / steps / 1e3)} for them"
+        waited = wording.duration(rows["wait_ms"].sum() / steps / 1e3)
+        text += f", and waits {waited} for {'it' if calls == '1' else 'them'}"
     if rows["overlap_ms"].notna().any() and rows["duration_ms"].any():
         text += f". {wording.percent(rows['overlap_ms'].sum() / rows['duration_ms'].sum())} of their time runs beside"
         text += " computing"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import statistics
 from functools import cached_property
 
 import pandas as pd
@@ -57,14 +59,17 @@ class Recording:
     @cached_property
     def _spans(self) -> tuple[pd.DataFrame, pd.DataFrame, int]:
         kept, sums = [self.store.empty("spans", _KEPT_COLUMNS)], [_summed(self.store.empty("spans"))]
-        steps: set[tuple[object, ...]] = set()
+        counts = collections.Counter[tuple[object, ...]]()
         for part in map(self.narrowed, filter(len, self.store.parts("spans"))):
             kept.append(where_in(part, "kind", _KEPT_KINDS).select(_KEPT_COLUMNS))
             operators = where_in(part, "kind", _SUMMED_KINDS)
             sums.append(_summed(operators))
-            seen = operators.group_by(["worker", "attempt", "step"], use_threads=False).aggregate([])
-            steps.update(tuple(row.values()) for row in seen.to_pylist())
-        return to_frame(pa.concat_tables(kept)), to_frame(pa.concat_tables(sums)), len(steps)
+            seen = operators.group_by(["worker", "attempt", "step"], use_threads=False).aggregate([([], "count_all")])
+            counts.update({(r["worker"], r["attempt"], r["step"]): r["count_all"] for r in seen.to_pylist()})
+        # A few operators at a window's edge do not make a profiled step.
+        least = statistics.median(counts.values()) / 20 if counts else 0
+        steps = sum(count >= least for count in counts.values())
+        return to_frame(pa.concat_tables(kept)), to_frame(pa.concat_tables(sums)), steps
 
     def spans(self, kind: str) -> pd.DataFrame:
         """Of a kind other than phases, modules, operators and kernels."""

@@ -15,7 +15,13 @@ from stepscope.views import wording
 from stepscope.views.profile.recording import Recording
 from stepscope.views.table import Table, milliseconds, table, worded
 
-VIEWS = {"training": "Training thread", "windows": "Training thread, in windows", "loader": "Loader workers"}
+VIEWS = {
+    "training": "Training thread",
+    "windows": "Training thread, in windows",
+    "loader": "Loader workers",
+    "start": "Before the first step",
+    "end": "After the last step",
+}
 
 _ROWS = 12
 _MOST_STACKS = 20_000  # In each view. A script that keeps making new code would otherwise fill the memory.
@@ -61,7 +67,9 @@ def read_samples(recording: Recording) -> dict[str, Samples]:
             chosen = pd.MultiIndex.from_frame(_by_part(own)[counted.columns]).isin(pd.MultiIndex.from_frame(counted))
             kept = np.where(dense, chosen, ~covered)
         part = part.append_column("stack", pc.binary_join(part["frames"], _SEPARATOR))
-        for view, wanted in {"training": main, "windows": main & dense, "loader": ~main}.items():
+        start, end = (main & pc.equal(part["phase"], phase).fill_null(False).to_numpy() for phase in ("start", "end"))
+        loop = main & ~start & ~end
+        for view, wanted in zip(VIEWS, (loop, loop & dense, ~main, start, end), strict=True):
             views[view].add(part.select(["stack", "function", "where", "ms"]).filter(pa.array(kept & wanted)))
     return {view: samples for view, samples in views.items() if samples.ms > 0}
 
@@ -80,6 +88,7 @@ def _counted(rows: pd.DataFrame) -> pd.DataFrame:
 
 def own_lines(title: str, samples: Samples) -> Table | None:
     top = sorted(samples.lines.items(), key=lambda pair: -pair[1])[:_ROWS]
+    top = [(line, ms) for line, ms in top if ms >= 1e-3 * samples.ms]
     shares = [ms / samples.ms for _, ms in top]
     return table(
         title,

@@ -29,7 +29,7 @@ _SECTIONS: dict[str, tuple[str, Callable[[Overview], Section], bool]] = {
     "system": ("System", machine.system, False),
     "windows": ("Profiling windows", program.window_list, True),
 }
-_OF_WINDOWS = ("python", "initialization", "windows")  # A window may come before any step.
+_OF_WINDOWS = ("initialization", "windows")  # A window may come before any step.
 
 
 def sections_of(run: Overview) -> dict[str, tuple[str, Section]]:

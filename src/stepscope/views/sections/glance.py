@@ -6,7 +6,6 @@ import time
 
 import numpy as np
 
-from stepscope.format.rows import PHASES
 from stepscope.views import wording
 from stepscope.views.charts import style
 from stepscope.views.charts.timeline import timeline as timeline_chart
@@ -23,9 +22,10 @@ def glance(run: Overview) -> Section:
     if not timing.is_timed:
         hint = "No training step was timed, so this report has nothing on steps, operators or data loading."
         return section([_span(run)], [_tiles(run)], hint)
-    spent = sorted(PHASES, key=lambda phase: -timing.step[phase])
-    step = {p: (timing.step[p], wording.duration(timing.step[p] / 1e3), style.PHASE_COLOURS[p]) for p in spent}
-    note = " ".join(filter(None, [straggler(timing), _dearest_line(run), operators.dearest(run.recording)]))
+    step = {p: (share, wording.duration(timing.step[p] / 1e3), style.PHASE_COLOURS[p]) for p, share in run.phase_shares}
+    ours = timing.step["stepscope"]
+    left_out = f"stepscope's own {wording.duration(ours / 1e3)} are left out." * (ours > timing.step["duration"] / 100)
+    note = " ".join(filter(None, [straggler(timing), _dearest_line(run), operators.dearest(run.recording), left_out]))
     return section([], [_tiles(run), shares("A typical step", step, note), _job(run)])
 
 
@@ -89,6 +89,6 @@ def timeline(run: Overview) -> Section:
     note = "Drag to zoom, and double-click to go back."
     if len(run.curves.machines) > 1:
         note += f" The system metrics are those of {run.curves.usage.host}."
-    windows = in_brief(run.recording.windows)
+    windows = in_brief([window for window in run.recording.windows if window.outcome != "done"])
     hint = "`stepscope export --to perfetto` gives every step and operator." if run.steps else ""
     return section([windows and f"Profiling windows: {windows}."], [chart("", figure, note, wide=True)], hint)

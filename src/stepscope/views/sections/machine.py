@@ -14,7 +14,7 @@ from stepscope.views.clock import Floats
 from stepscope.views.overview import Overview
 from stepscope.views.sections.section import Section, chart, percentiles, section, shares, tabs
 from stepscope.views.table import Cells, Table, table, worded
-from stepscope.views.usage import Usage, across, known
+from stepscope.views.usage import Usage, across, filled, known
 
 _LOW_GPU, _FULL_CPU, _IO_WAIT = 50, 90, 50  # Percent.
 _FEW_SAMPLES = "The training loop was too short for system samples. The setting `system_interval` makes them denser."
@@ -87,9 +87,13 @@ def bottlenecks(run: Overview) -> Section:
     if judged.sum() < 3:
         return Section(hint=_FEW_SAMPLES)
     io = (usage.busiest_core("core_io_wait_percent") >= _IO_WAIT) | (usage["job_blocked_processes"] > 0)
-    full = (usage.job_cpu_percent >= _FULL_CPU) | (usage["cpu_percent"] >= _FULL_CPU)
+    own = usage.job_cpu_percent >= _FULL_CPU
+    full = own | (usage["cpu_percent"] >= _FULL_CPU)
     if on_gpu:
-        low, full = usage.gpu_busy < _LOW_GPU, full | (100 * _busiest_process(usage) >= _FULL_CPU)
+        low, full = (
+            usage.gpu_busy < _LOW_GPU,
+            full | (100 * filled(usage.over_processes("process_cpu_cores", np.nanmax)) >= _FULL_CPU),
+        )
         kinds = {
             "GPU busy": (~low, style.GREEN),
             "GPU low, waiting for I/O": (low & io, style.PURPLE),
@@ -101,26 +105,17 @@ def bottlenecks(run: Overview) -> Section:
         )
     else:
         kinds = {
-            "cores full": (~io & full, style.GREEN),
+            "cores full": (~io & own, style.GREEN),
+            "cores shared with other programs": (~io & full & ~own, style.ORANGE),
             "waiting for I/O": (io, style.PURPLE),
             "cores to spare": (~io & ~full, style.GREY),
         }
-        note = f"The job trains on the CPU, so it is good if the cores are full: at least {_FULL_CPU}% busy."
+        note = f"The job trains on the CPU, so it is good if it fills its cores, to at least {_FULL_CPU}%."
     note += f" I/O counts if a process is blocked on it, or a core's I/O wait is {_IO_WAIT}%."
     counts = {label: int((rows & judged).sum()) for label, (rows, _) in kinds.items()}
     parts = {label: (counts[label], wording.count(counts[label], "sample"), kinds[label][1]) for label in kinds}
     held_up = {label: rows & judged for label, (rows, _) in list(kinds.items())[1:] if counts[label]}
     return section([], [shares("System samples in the training loop", parts, note), _meanwhile(run, held_up)])
-
-
-def _busiest_process(usage: Usage) -> Floats:
-    """Processes are read less often than the rest, so each reading stands for the samples before it."""
-    cores = np.array(list(usage.by_process("process_cpu_cores", np.maximum).values())).reshape(-1, len(usage))
-    busiest = across(np.nanmax, cores.T)
-    read = np.flatnonzero(np.isfinite(busiest))
-    return (
-        busiest[read[np.minimum(np.searchsorted(read, np.arange(len(usage))), len(read) - 1)]] if len(read) else busiest
-    )
 
 
 def _meanwhile(run: Overview, held_up: dict[str, Any]) -> Table | None:
@@ -205,7 +200,7 @@ def _metrics(usage: Usage) -> dict[str, tuple[Floats, Callable[[float], str]]]:
         "CPU, job's cores": (usage["job_cpu_cores"], "{:.2f}".format),
         "I/O wait": (usage["io_wait_percent"], _percent),
         "Memory, machine": (usage["memory_used_bytes"], wording.size),
-        "Memory, job": (usage["job_memory_bytes"], wording.size),
+        "Memory, job": (filled(usage["job_memory_bytes"]), wording.size),
         "Shared memory": (usage["shared_memory_used_bytes"], wording.size),
         "Disk, read": (usage["disk_read_bytes_per_s"], speed),
         "Disk, written": (usage["disk_write_bytes_per_s"], speed),
@@ -224,6 +219,8 @@ def _metrics(usage: Usage) -> dict[str, tuple[Floats, Callable[[float], str]]]:
 
 def _processes(usage: Usage) -> Table | None:
     counts, cores, memory = map(usage.by_process, ("process_pid", "process_cpu_cores", "process_memory_bytes"))
+
+    cores = {name: filled(values, usage.processes_read) for name, values in cores.items()}
 
     def of(reduce: Callable[..., Any], series: dict[str, Floats], name: str) -> float:
         return float(reduce(values)) if name in series and len(values := known(series[name])) else math.nan

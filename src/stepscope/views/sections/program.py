@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from stepscope.views import wording
 from stepscope.views.charts import pace, style
 from stepscope.views.charts.flame import flame
 from stepscope.views.overview import Overview
 from stepscope.views.profile import collectives, functions, loader, memory, operators, stacks, windows
-from stepscope.views.sections.section import Section, chart, section, tabs
+from stepscope.views.sections.section import Chart, Section, chart, section, tabs
 
 
 def _how(run: Overview, kind: str, gives: str) -> str:
     """Why there is no data of this kind of window, and what gets it."""
-    if any(window.kind == kind for window in run.recording.windows):
+    if any(w.kind == kind and (w.steps or w.outcome != "done") for w in run.recording.windows):
         return f"The `{kind}` window recorded none of this. The list of windows says how it ended."
     return f"`stepscope run --profile {kind}` gives {gives}."
 
@@ -23,17 +25,23 @@ def initialization(run: Overview) -> Section:
         first = max(float(track["duration_ms"][track.train.argmax()]) for track in timing.training)
         line = f"The loop began {wording.duration(timing.stages[0].loop_start)} after the launch. Its first step took "
         line += f"{wording.duration(first / 1e3)}, and a typical one {wording.duration(run.step_seconds)}."
-    tables = functions.dearest(run.recording, ["start", "end"])
-    hint = "" if tables else "`stepscope run --profile python@start` says what ran before it."
-    return section([line], [tabs(*tables)], hint)
+    parts = [part for part in ("start", "end") if part in run.samples]
+    lines = [stacks.own_lines(f"Your lines {stacks.VIEWS[part].lower()}", run.samples[part]) for part in parts]
+    found = tabs(*lines, *_flames(run, parts), *functions.dearest(run.recording, ["start", "end"]))
+    return section([line], [found], "" if found else "`stepscope run --profile python@start` says what ran before it.")
+
+
+def _flames(run: Overview, views: Sequence[str]) -> list[Chart]:
+    note = "Width is time, and callees lie below their caller. Yellow is your code. Click a box to zoom."
+    return [
+        Chart(stacks.VIEWS[view], flame(samples), f"{wording.duration(samples.ms / 1e3)} sampled. {note}", wide=True)
+        for view in views
+        if (samples := run.samples.get(view))
+    ]
 
 
 def python(run: Overview) -> Section:
-    note = "Width is time, and callees lie below their caller. Yellow is your code. Click a box to zoom."
-    flames = [
-        chart(stacks.VIEWS[view], flame(samples), f"{wording.duration(samples.ms / 1e3)} sampled. {note}", wide=True)
-        for view, samples in run.samples.items()
-    ]
+    flames = _flames(run, ["training", "windows", "loader"])
     own = stacks.own_lines("Your lines", run.samples["training"]) if "training" in run.samples else None
     tables = functions.dearest(run.recording, [None])
     hint = "" if tables or "windows" in run.samples else _how(run, "python", "dense samples and every function's time")
@@ -53,7 +61,7 @@ def data_loading(run: Overview) -> Section:
     if not recording.events("loader") and not timing.step["data"] > 0:
         return Section(hint='No `DataLoader` fed the training, so any time for data counts as "other".')
     wait = timing.step["data"]
-    line = f"A step waits {wording.duration(wait / 1e3)} for data, {wording.percent(wait / timing.step['duration'])} "
+    line = f"A step waits {wording.duration(wait / 1e3)} for data, {wording.percent(dict(run.phase_shares)['data'])} "
     times, lanes = (loader.times(recording), loader.by_lane(recording)) if recording.windows else (None, None)
     own = stacks.own_lines("Your lines in the workers", run.samples["loader"]) if "loader" in run.samples else None
     fetches = (
@@ -77,7 +85,7 @@ def communication(run: Overview) -> Section:
     if not summary and not wait > 0 and len(timing.by_worker) < 2:
         return Section(hint="No wait for other ranks was seen.")
     line = f"A step waits {wording.duration(wait / 1e3)} for other ranks, "
-    line += f"{wording.percent(wait / timing.step['duration'])} of its time."
+    line += f"{wording.percent(dict(run.phase_shares)['communication'])} of its time."
     lines = [line if wait > 0 else "No wait for other ranks was seen.", summary]
     if not summary:
         return section(lines, [], _how(run, "collectives", "each collective with its size, wait and overlap"))

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from stepscope.format.rows import PHASES
 from stepscope.views import wording
@@ -34,7 +35,8 @@ def steps(run: Overview) -> Section:
     count, lost, slowest = _slow_steps(timing)
     line = "No step took over twice the median."
     if count:
-        line = f"{count:,} of {len(typical):,} steps took over twice the median, which cost "
+        steps = f"the workers' {len(typical):,} steps" if len(timing.by_worker) > 1 else f"{len(typical):,} steps"
+        line = f"{count:,} of {steps} took over twice the median, which cost "
         line += f"{wording.percent(lost / typical.sum())} of their time."
     return section(
         [line if len(typical) > 2 else None, f"stepscope cost {run.cost}."],
@@ -42,7 +44,8 @@ def steps(run: Overview) -> Section:
             chart("Phases by step", training.phases(run.curves), wide=True),
             chart("Duration by step", pace.durations(run.curves)),
             chart("Durations of typical steps", pace.histogram(typical, "steps", style.BLUE)),
-            tabs(_durations(timing), _slowest(run, slowest)),
+            _durations(timing),
+            _slowest(run, slowest),
         ],
     )
 
@@ -81,7 +84,9 @@ def _durations(timing: Timing) -> Table | None:
 
 
 def _slowest(run: Overview, slowest: list[_Slow]) -> Table | None:
-    timing = run.curves.timing
+    if not slowest:
+        return None
+    timing, collections, lines = run.curves.timing, run.recording.spans("gc"), run.curves.sampled_lines
     grown = []
     for slow in slowest:
         extra = {phase: slow.track[f"{phase}_ms"][slow.row] - timing.step[phase] for phase in PHASES}
@@ -94,19 +99,20 @@ def _slowest(run: Overview, slowest: list[_Slow]) -> Table | None:
             "Times the median": [wording.figure(slow.ms / slow.median_ms) for slow in slowest],
             "Lost in": grown,
             "Worker": [slow.track.worker for slow in slowest] if len(timing.by_worker) > 1 else [],
-            "What ran": [_what_ran(run, slow) for slow in slowest],
+            "What ran": [_what_ran(slow, collections, lines) for slow in slowest],
         },
         names=["Worker", "What ran"],
         words=["Step", "Lost in"],
     )
 
 
-def _what_ran(run: Overview, slow: _Slow) -> str | None:
-    key = {"worker": slow.track.worker, "attempt": slow.track.attempt, "step": slow.track["train_step"][slow.row]}
-    collections, lines = run.recording.spans("gc"), run.curves.sampled_lines
-    for column, value in reversed(key.items()):
-        collections = collections[collections[column] == value] if len(collections) else collections
-        lines = lines[lines[column] == value] if len(lines) else lines
+def _what_ran(slow: _Slow, collections: pd.DataFrame, lines: pd.DataFrame) -> str | None:
+    def during(rows: pd.DataFrame) -> pd.DataFrame:
+        found = np.flatnonzero(rows["step"].to_numpy() == slow.track["train_step"][slow.row])
+        keys = zip(rows["worker"].array[found], rows["attempt"].array[found], strict=True)
+        return rows.take(found[[key == (slow.track.worker, slow.track.attempt) for key in keys]])
+
+    collections, lines = during(collections), during(lines)
     if len(collections) and collections["duration_ms"].sum() > (slow.ms - slow.median_ms) / 2:
         return "garbage collection"
     if not len(lines):
@@ -166,7 +172,7 @@ def straggler(timing: Timing) -> str | None:
     own, theirs = (wording.duration(_own_work(step) / 1e3) for step in (means[slowest], usual))
     return (
         f"{slowest} works {own} in a step, against {theirs} for the other{'s' * (len(others) > 1)}. "
-        f"Most of the difference is in the phase {max(extra, key=extra.__getitem__)}."
+        f'Most of the difference is in "{max(extra, key=extra.__getitem__)}".'
     )
 
 

@@ -1,8 +1,29 @@
 const figures = JSON.parse(document.getElementById("figures").textContent);
 const systemIsDark = matchMedia("(prefers-color-scheme: dark)");
 
+// Plotly hides a label that is wider than its box, so each is cut to fit at the present zoom.
+function withFittedLabels(flame, element) {
+  const level = element.dataset.level ?? "0";
+  const letters = element.clientWidth / flame.customdata[level] / 7;
+  const labels = flame.labels.map((label, box) => {
+    const room = Math.floor(letters * flame.customdata[box]) - 2;
+    const glyphs = label.match(/&#?\w+;|./gu) ?? [];
+    return glyphs.length <= room ? label : room < 4 ? " " : glyphs.slice(0, room - 1).join("") + "…";
+  });
+  return { ...flame, labels, level };
+}
+
+function zoomsOnClick(element) {
+  element.removeAllListeners("plotly_icicleclick");
+  element.on("plotly_icicleclick", ({ nextLevel }) => {
+    element.dataset.level = nextLevel || "0";
+    draw(element);
+    return false;
+  });
+}
+
 // Plotly cannot read CSS variables, so each chart takes its colours from its element.
-function draw(element) {
+async function draw(element) {
   const { data, layout } = figures[element.dataset.figure];
   const style = getComputedStyle(element);
   const card = getComputedStyle(element.closest(".card"));
@@ -15,7 +36,10 @@ function draw(element) {
     hoverlabel: { bgcolor: card.backgroundColor, bordercolor: style.borderTopColor, font: { color: card.color } },
   };
   for (const key of Object.keys(layout).filter((key) => /^[xy]axis/.test(key))) themed[key] = { ...layout[key], ...lines };
-  return Plotly.react(element, data, themed, { responsive: true, displayModeBar: false });
+  const isFlame = data[0].type === "icicle";
+  const traces = isFlame ? [withFittedLabels(data[0], element)] : data;
+  await Plotly.react(element, traces, themed, { responsive: true, displayModeBar: false });
+  if (isFlame) zoomsOnClick(element);
 }
 
 // One by one, so that the top of the page can be read while the rest is drawn.

@@ -144,7 +144,7 @@ def busy_curves(tmp_path_factory):
         ("thread_oversubscription", {}, "threads that want a core"),
         ("memory_leak", {}, "limit"),
         ("out_of_memory", {}, "limit"),
-        ("out_of_memory", {"memory": "device"}, "memory"),
+        ("out_of_memory", {"memory": "device"}, "capacity"),
         ("out_of_memory", {"memory": "shared"}, "/dev/shm"),
         ("gpu_memory_increase", {}, "memory"),
         ("stalled_training", {}, "rank1"),

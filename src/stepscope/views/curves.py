@@ -80,9 +80,12 @@ class Curves:
     @cached_property
     def train(self) -> pd.DataFrame:
         """One row per training step: the mean over the workers."""
-        rows = self._placed(self.steps[[*_STEP_COLUMNS, *TIMES]][self.steps["mode"] == "train"], "train_step")
+        # Column by column, since pandas would copy a selection of them.
+        rows = pd.DataFrame({name: self.steps[name] for name in (*_STEP_COLUMNS, *TIMES)}, copy=False)
+        trains = rows["mode"] == "train"
+        rows = self._placed(rows if trains.all() else rows[trains], "train_step")
         if rows["x"].is_unique:
-            return rows.sort_values("x").reset_index(drop=True)
+            return (rows if rows["x"].is_monotonic_increasing else rows.sort_values("x")).reset_index(drop=True)
         how = {"non_finite": "any", **dict.fromkeys(["loss", "lr", "grad_norm", "loss_scale", *TIMES], "mean")}
         merged = rows.groupby("x", as_index=False).agg(how)
         spoiled = rows["x"][rows["non_finite"] & rows["loss"].isna()]  # The mean of pandas passes over a NaN.

@@ -87,15 +87,17 @@ def _performance(finding: Finding, curves: Curves) -> Figure | None:
 
 def _memory(finding: Finding, curves: Curves) -> Figure | None:
     usage, by_step = curves.usage, pace.memory(curves, finding.evidence.get("worker"))
-    if finding.rule == "gpu_memory_increase" or finding.evidence.get("memory") == "device":
+    ran_out, kind = finding.rule == "out_of_memory", finding.evidence.get("memory")
+    if finding.rule == "gpu_memory_increase" or kind == "device":
         total = ("capacity", usage.by_gpu("gpu_memory_total_bytes").ravel() / 1e9)
-        return by_step or machine.over_time(usage, machine.gpus(usage, "gpu_memory_used_bytes", 1e9), "GB", total)
-    if finding.evidence.get("memory") == "shared":
+        by_time = machine.over_time(usage, machine.gpus(usage, "gpu_memory_used_bytes", 1e9), "GB", total)
+        return (by_time or by_step) if ran_out else (by_step or by_time)
+    if kind == "shared":
         used, limit = (usage[f"shared_memory_{what}_bytes"] / 1e9 for what in ("used", "limit"))
         return machine.over_time(usage, {"/dev/shm": used}, "GB", ("limit", limit))
-    return (
-        machine.over_time(usage, machine.memory(usage), "GB", ("limit", usage["memory_limit_bytes"] / 1e9)) or by_step
-    )
+    # Beside all that a large machine holds, a leak would look flat.
+    held = {name: values for name, values in machine.memory(usage).items() if ran_out or name != "machine"}
+    return machine.over_time(usage, held, "GB", ("limit", usage["memory_limit_bytes"] / 1e9)) or by_step
 
 
 def _at_step(chart: Figure | None, finding: Finding, curves: Curves) -> Figure | None:

@@ -25,8 +25,8 @@ def summary(recording: Recording) -> str | None:
         waited = wording.duration(rows["wait_ms"].sum() / steps / 1e3)
         text += f", and waits {waited} for {'it' if calls == '1' else 'them'}"
     if rows["overlap_ms"].notna().any() and rows["duration_ms"].any():
-        text += f". {wording.percent(rows['overlap_ms'].sum() / rows['duration_ms'].sum())} of their time runs beside"
-        text += " computing"
+        text += f". {wording.percent(rows['overlap_ms'].sum() / rows['duration_ms'].sum())} of the time in collectives"
+        text += " runs beside computing"
     return f"{text}."
 
 

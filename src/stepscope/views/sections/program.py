@@ -27,7 +27,8 @@ def initialization(run: Overview) -> Section:
         line += f"{wording.duration(first / 1e3)}, and a typical one {wording.duration(run.step_seconds)}."
     parts = [part for part in ("start", "end") if part in run.samples]
     lines = [stacks.own_lines(f"Your lines {stacks.VIEWS[part].lower()}", run.samples[part]) for part in parts]
-    found = tabs(*lines, *_flames(run, parts), *functions.dearest(run.recording, ["start", "end"]))
+    flames = [graph._replace(title=f"Flame graph {graph.title.lower()}") for graph in _flames(run, parts)]
+    found = tabs(*lines, *flames, *functions.dearest(run.recording, ["start", "end"]))
     return section([line], [found], "" if found else "`stepscope run --profile python@start` says what ran before it.")
 
 

@@ -80,7 +80,7 @@ def _record(trial, root):
     logs = [folder / f"rank-{rank}.jsonl" for rank in range(trial.case.ranks)]
     if not all(log.exists() and log.stat().st_size for log in logs):
         raise Broken("was stopped before its first step")
-    return [pd.read_json(log, lines=True, convert_dates=False) for log in logs], Store(folder / "run")
+    return [pd.DataFrame(map(json.loads, log.read_text().splitlines())) for log in logs], Store(folder / "run")
 
 
 def _command(trial):

@@ -133,7 +133,7 @@ def anomaly_detection_around_each_pass(task, faulty):
         yield loss.item()
 
 
-@lookalike("H24", on=[deep_mlp], job=Job())
+@lookalike("H24", on=[wide_mlp], job=Job())
 def compiles_for_training_the_last_batch_and_validation(task):
     task.training = tuple(part[:30_000] for part in task.training)
     task.model = torch.compile(task.model, backend="aot_eager")

@@ -18,6 +18,7 @@ WALL_TOLERANCE = 0.02
 LEAST_LEARNED_TIMEOUT = 30
 POLLING_SECONDS = 5  # What noticing a stall and collecting the stacks may add to the timeout.
 WARM_UP = 10  # Steps.
+QUIET = 0.25  # The quantile at which steps are compared. A low one, since a noisy machine only adds time.
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ def of_cost(clock, system):
     pace = (times[-1] - times[0]) / max(len(times) - 1, 1)
     costs = [Measure("step", f"{pace * 1000:.0f} ms")]
     memory = system.dropna(subset="job_memory_bytes")
-    memory = memory[memory["time"] <= times[-1]]
+    memory = memory[memory["time"] < times[-1] - 1]  # A later sample may have been read as the job was ending.
     if len(memory) > 1:
         megabytes = np.interp(np.linspace(times[0], times[-1], 3), memory["time"], memory["job_memory_bytes"] / 1e6)
         costs.append(Measure("memory", "{:+.0f} then {:+.0f} MB".format(*np.diff(megabytes))))
@@ -81,10 +82,10 @@ def of_delays(clocks, steps):
             found.append(Measure(f"steps of {worker}", f"{len(rows)} recorded of {len(clock)}", holds=False))
             continue
         phases = rows[[f"{phase}_ms" for phase in PHASES]].set_axis(PHASES, axis=1).fillna(0)
-        usual = phases[clock["site"].isna()].median()
+        usual = phases[clock["site"].isna()].quantile(QUIET)
         for (site, phase), delayed in clock.groupby(["site", "phase"], sort=False):
-            rise = phases.loc[delayed.index].median() - usual
-            found.append(_of_delay(site, worker, phase, slept[delayed.index].median(), rise))
+            rise = phases.loc[delayed.index].quantile(QUIET) - usual
+            found.append(_of_delay(site, worker, phase, slept[delayed.index].quantile(QUIET), rise))
         # The first step has no start by the script's clock.
         ratio = phases.iloc[1:].sum(axis=None) / 1000 / (clock["time"].iloc[-1] - clock["time"].iloc[0])
         found.append(

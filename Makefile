@@ -17,18 +17,19 @@ VERSIONS ?= 3.11-2.11.0 3.11-2.14.1 3.13-2.13.0
 
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
+PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 # Stamp files: each stands for a finished installation.
 BASE := .venv/.base
 DEMO := .venv/.demo
 DEV := .venv/.dev
 FRAMEWORKS := .venv/.frameworks
-SMDEBUG := .venv-smdebug/.installed
+SMDEBUG := .venv-smdebug/.beside
 OLD := .venv-py39/.numpy
 
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
-.PHONY: help demo test test-frameworks test-versions zoo bench test-old-python old-python lint format docs clean
+.PHONY: help demo test test-frameworks test-smdebug test-versions zoo bench test-old-python old-python lint format docs clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-17s %s\n", $$1, $$2 }' Makefile
@@ -43,9 +44,12 @@ test: $(DEV) ## Run the tests. Those that lack Python 3.9 or Chromium skip, unle
 test-frameworks: $(FRAMEWORKS) ## Test Hugging Face, Lightning, TensorBoard and wandb for real
 	$(BIN)/pytest -n 2 tests/frameworks $(PYTEST_ARGS)
 
+test-smdebug: $(DEV) $(SMDEBUG) ## Run the same programs under the real smdebug and under ours, and compare
+	$(BIN)/pytest tests/differential $(PYTEST_ARGS)
+
 test-versions: $(VERSIONS:%=.venv-%/.installed) ## Test the probe on other versions of torch and Python. Needs 20 GB
 	for version in $(VERSIONS); do \
-		.venv-$$version/bin/pytest -q -n 2 tests/probe tests/rules/test_on_training.py $(PYTEST_ARGS) || exit 1; done
+		.venv-$$version/bin/pytest -q -n 2 tests/probe tests/compat tests/rules/test_on_training.py $(PYTEST_ARGS) || exit 1; done
 
 zoo: $(DEMO) ## Score the diagnosis on trainings with known faults, and on healthy ones
 	$(BIN)/python -m zoo $(ZOO_ARGS)
@@ -96,9 +100,11 @@ $(FRAMEWORKS): $(DEV)
 	@touch $@
 
 # smdebug pins old packages and fails to declare others, so it gets an environment of its own.
-$(SMDEBUG):
-	$(PYTHON) -m venv .venv-smdebug
-	.venv-smdebug/bin/python $(PIP) '$(TORCH)' smdebug==1.0.34 'numpy<2' pandas psutil requests six
+# What that lacks, which is torch, it finds in .venv. So both sides compute with the very same build.
+$(SMDEBUG): $(BASE)
+	$(BIN)/python -m venv --clear .venv-smdebug
+	.venv-smdebug/bin/python $(PIP) smdebug==1.0.34 'numpy<2' pandas psutil requests six
+	echo "$$($(BIN)/python $(PACKAGES))" > "$$(.venv-smdebug/bin/python $(PACKAGES))/torch.pth"
 	@touch $@
 
 .venv-%/.installed: pyproject.toml

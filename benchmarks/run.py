@@ -5,9 +5,10 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
-from alternation import Figure
+from alternation import Figure, alternate
 
 # Left alone, glibc returns memory to the kernel at whim, and page faults then move a step by several percent.
 _STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(1 << 32), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
@@ -121,7 +122,29 @@ def depth(quick):
     table(*rows)
 
 
-PARTS = {part.__name__: part for part in (steady, sampled, saving, job, reading, depth)}
+def smdebug(quick):
+    import hook_cost
+
+    # Quickly, ours stands in for both sides.
+    theirs = (sys.executable, "ours") if quick else (_SMDEBUG_PYTHON, "original")
+    cases = [("MLP", 100, True), ("CNN", 20, True), ("tiny", 10_000, False)]
+    rows = [("One `Hook` program", "smdebug", "stepscope", "Faster by")]
+    with hook_cost.side(*theirs) as original, hook_cost.side(sys.executable, "ours") as ours:
+        for ask in (original, ours):  # The imports.
+            ask("write", "tiny", 2, True)
+            ask("read", 2, True)
+        for workload, steps, everything in [("tiny", 20, False)] if quick else cases:
+            what = f"all of the {workload}" if everything else "the loss"
+            for job in (("write", workload, steps, everything), ("read", steps, everything)):
+                sides = {"original": partial(original, *job), "ours": partial(ours, *job)}
+                rounds = alternate(sides, 2 if quick else 3, 1)
+                times = [Figure.of([r[name] for r in rounds]).text(" s", digits=3) for name in sides]
+                ratio = Figure.of([r["original"] / r["ours"] for r in rounds]).text("×", digits=1)
+                rows.append((f"{job[0].title()} {what}, {steps:,} steps", *times, ratio))
+    table(*rows)
+
+
+PARTS = {part.__name__: part for part in (steady, sampled, saving, job, reading, depth, smdebug)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

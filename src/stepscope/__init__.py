@@ -23,10 +23,12 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name):
-        if name not in _HOMES:
-            raise AttributeError(f"module 'stepscope' has no attribute {name!r}")
         from importlib import import_module
 
+        if name == "compat":
+            return import_module("stepscope.compat")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'stepscope' has no attribute {name!r}")
         try:
             value = getattr(import_module(_HOMES[name]), name)
         except ModuleNotFoundError as error:

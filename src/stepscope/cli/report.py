@@ -41,7 +41,7 @@ def report(
         write_report(Overview(store, diagnosis), path)
     except OSError as error:
         raise StepscopeError(f"cannot write {shortest(path)}: {reason(error)}. Choose a place with --out.") from None
-    if has_ended:
+    if has_ended and store.old is None:
         with contextlib.suppress(OSError):  # Finish what a killed monitor left. The run may be read-only.
             seal(store.folder)
             # A rule that cannot run here must not erase what it found where it could.

@@ -114,6 +114,20 @@ class StackRow(NamedTuple):
     frames: list[str]
 
 
+class SavedRow(NamedTuple):
+    step: int
+    mode: str
+    mode_step: int
+    due: bool
+    name: str
+    part: str
+    dtype: str
+    shape: list[int]
+    value: float | None
+    file: str | None
+    key: str | None
+
+
 class SystemRow(NamedTuple):
     time: float
     host: str
@@ -170,4 +184,5 @@ TABLES: dict[str, type[NamedTuple]] = {
     "spans": SpanRow,
     "stacks": StackRow,
     "system": SystemRow,
+    "saved": SavedRow,
 }

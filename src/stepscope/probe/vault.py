@@ -8,7 +8,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -45,6 +45,7 @@ class _Parcel(NamedTuple):
     wish: Wish
     summaries: Sequence[Summary]
     size: int
+    afterwards: list[Callable[[], object]]
 
 
 class Vault:
@@ -76,12 +77,20 @@ class Vault:
                 self._lose(mode, step, _SLOW)
                 return _release(summaries)
             self._queued_bytes += size
-            self._queue.append(_Parcel(mode, step, wish, summaries, size))
+            self._queue.append(_Parcel(mode, step, wish, summaries, size, []))
             self._changed.notify_all()
         if self._thread is None:
             self._thread = threading.Thread(target=self._work, name="stepscope-tensors", daemon=True)
             self._thread.start()
         return None
+
+    def then(self, action: Callable[[], object]) -> None:
+        """Call `action` once what is queued now has been written. Keeps the order."""
+        with self._changed:
+            if self._queue:
+                self._queue[-1].afterwards.append(action)
+            else:
+                action()
 
     def flush(self) -> None:
         """Wait until all is written, for as long as the disk makes progress."""
@@ -110,6 +119,8 @@ class Vault:
             _release(self._queue[0].summaries)
             self._recorder.writer.other_cpu_seconds = time.thread_time()
             with self._changed:
+                for action in self._queue[0].afterwards:
+                    action()
                 self._queued_bytes -= self._queue.popleft().size
                 self._changed.notify_all()
 

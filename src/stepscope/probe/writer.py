@@ -32,6 +32,7 @@ class Writer:
         self.cpu_seconds = 0.0
         self.other_cpu_seconds = 0.0  # Of the process's other background threads.
         self.chores: tuple[Callable[[], object], ...] = ()  # Done before each write. They must not raise.
+        self.keeps_folder = True  # If not, a folder that was deleted comes back only for new rows.
         self._folder = folder
         self._manifest = manifest
         self._queue: collections.deque[tuple[Any, Any, int]] = collections.deque()
@@ -94,6 +95,8 @@ class Writer:
     @contained("the run")
     def _write(self, closing: bool) -> None:
         rows = self._drain()
+        if not (rows or self.keeps_folder or self.owns_folder()):
+            return self._close_segment()
         try:
             self._follow_folder()
             if rows:
@@ -125,6 +128,12 @@ class Writer:
     @contained("statistics")
     def _make(self, rows: Callable[[], Iterable[Row]]) -> list[Row]:
         return list(rows())
+
+    def owns_folder(self) -> bool:
+        try:
+            return self._folder.read_manifest().created == self._manifest.created
+        except StepscopeError:
+            return False
 
     def _follow_folder(self) -> None:
         """Start afresh if the folder was deleted, as scripts do that clear their output directory."""

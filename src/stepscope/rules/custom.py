@@ -12,7 +12,9 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
+from stepscope import compat
 from stepscope.format.errors import StepscopeError, reason
 from stepscope.format.layout import shortest
 from stepscope.rules.finding import SEVERITIES
@@ -55,6 +57,8 @@ def _execute(path: str, source: bytes) -> ModuleType:
 
 
 def _load(load: Callable[[], object], origin: str, path: str | None, seconds: float) -> list[type[Rule]]:
+    if "smdebug" not in sys.modules:  # A rule may have been written for it.
+        compat.install()
     loaded = call_within(load, _LOADING_FACTOR * seconds)
     if isinstance(loaded, BaseException):
         lines = [frame.lineno for frame in traceback.extract_tb(loaded.__traceback__) if frame.filename == path]
@@ -64,15 +68,22 @@ def _load(load: Callable[[], object], origin: str, path: str | None, seconds: fl
     if isinstance(loaded, ModuleType):
         own = f"{loaded.__name__}."
         candidates = [v for v in vars(loaded).values() if isinstance(v, type) and f"{v.__module__}.".startswith(own)]
-    classes = [value for value in dict.fromkeys(candidates) if isinstance(value, type) and issubclass(value, Rule)]
+    classes: list[Any] = [value for value in dict.fromkeys(candidates) if isinstance(value, type) and _is_rule(value)]
     bases = {base for rule in classes for base in rule.__mro__[1:] if inspect.isabstract(base)}
     rules = [rule for rule in classes if rule not in bases and not rule.__name__.startswith("_")]
     if not rules:
         raise StepscopeError(f"{origin} defines no rule. A rule is a subclass of stepscope.rules.Rule.")
+    rules = [
+        rule if issubclass(rule, Rule) or inspect.isabstract(rule) else rule._as_stepscope_rule() for rule in rules
+    ]
     for rule in rules:
         if flaw := _flaw(rule):
             raise StepscopeError(f"the rule {rule.__name__} in {origin} {flaw}.")
     return rules
+
+
+def _is_rule(value: type) -> bool:
+    return issubclass(value, Rule) or hasattr(value, "_as_stepscope_rule")
 
 
 def _flaw(rule: type[Rule]) -> str | None:

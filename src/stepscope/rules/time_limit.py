@@ -19,6 +19,7 @@ class _Batch(threading.Thread, Generic[_Result]):
     def __init__(self, calls: list[Callable[[], _Result]]) -> None:
         super().__init__(name="stepscope-limited", daemon=True)
         self.results: list[_Result | BaseException] = []
+        self.beats = 0
         self._calls = calls
         self._abandoned = False
 
@@ -38,6 +39,12 @@ class _Batch(threading.Thread, Generic[_Result]):
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(SystemExit))
 
 
+def note_progress() -> None:
+    """Start the present call's time anew, since it is made of many calls of a user's code."""
+    if isinstance(batch := threading.current_thread(), _Batch):
+        batch.beats += 1
+
+
 def call_each(calls: Mapping[str, Callable[[], _Result]], seconds: float) -> dict[str, _Result | BaseException]:
     """Each call's result, or what it raised, or a TimeoutError if it took over `seconds`."""
     results: list[_Result | BaseException] = []
@@ -47,7 +54,7 @@ def call_each(calls: Mapping[str, Callable[[], _Result]], seconds: float) -> dic
         done, waited = 0, 0.0
         while batch.is_alive() and waited < seconds:
             batch.join(_TICK_SECONDS)
-            now = len(batch.results)
+            now = len(batch.results) + batch.beats
             done, waited = now, waited + _TICK_SECONDS if now == done else 0.0
         results += batch.results
         if len(results) < len(calls):

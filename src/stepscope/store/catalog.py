@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from pathlib import Path
 
 from stepscope.format.errors import StepscopeError
 from stepscope.format.layout import DEFAULT_ROOT, RunFolder
+from stepscope.store.reader import Store
+from stepscope.store.smdebug.folder import is_old_folder
 
 
 def list_runs(root: Path = DEFAULT_ROOT) -> list[RunFolder]:
     """The runs directly under `root`, oldest first, or `root` itself if it is a run."""
-    if (root / "run.json").is_file():
+    if _is_run(root):
         return [RunFolder(root)]
-    return sorted((RunFolder(path.parent) for path in root.glob("*/run.json")), key=_created)
+    return sorted((RunFolder(path) for path in root.glob("*/") if _is_run(path)), key=_created)
 
 
 def find_run(path: str | Path | None) -> Path:
@@ -29,12 +32,16 @@ def find_run(path: str | Path | None) -> Path:
     given = Path(path).expanduser()
     if not given.exists() and (DEFAULT_ROOT / given).exists():
         return DEFAULT_ROOT / given
-    if given.is_dir() and not (given / "run.json").exists() and (inside := list_runs(given)):
+    if given.is_dir() and not _is_run(given) and (inside := list_runs(given)):
         raise StepscopeError(f"{given} is a folder of runs, not a run. Name one, such as {inside[-1]}.")
     return given
 
 
+def _is_run(path: Path) -> bool:
+    return os.path.isfile(path / "run.json") or is_old_folder(path)
+
+
 def _created(folder: RunFolder) -> float:
     with contextlib.suppress(StepscopeError):
-        return folder.read_manifest().created
+        return Store(folder.path).manifest.created
     return folder.manifest.stat().st_mtime

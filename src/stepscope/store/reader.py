@@ -17,6 +17,8 @@ from stepscope.format.processes import ProcessRecord, read_processes
 from stepscope.format.rows import TABLES
 from stepscope.store.schemas import SCHEMAS, conform, from_frames
 from stepscope.store.segments import list_segments
+from stepscope.store.smdebug.folder import is_old_folder
+from stepscope.store.smdebug.run import OldRun
 from stepscope.store.status import Status, read_status
 from stepscope.store.tables import Tables, to_frame
 
@@ -26,14 +28,15 @@ class Store:
 
     def __init__(self, path: str | os.PathLike[str], manifest: Manifest | None = None) -> None:
         self.folder = RunFolder(path)
-        self.manifest = manifest or latest_manifest(self.folder)
         self.damage: dict[str, None] = {}  # What reading has met so far, in order. A torn end is not damage.
+        self.old = OldRun(self.folder, self.damage) if manifest is None and is_old_folder(self.folder.path) else None
+        self.manifest = manifest or (self.old.manifest() if self.old else latest_manifest(self.folder))
 
     def processes(self) -> list[ProcessRecord]:
-        return read_processes(self.folder)
+        return self.old.processes() if self.old else read_processes(self.folder)
 
     def status(self) -> Status:
-        return read_status(self.folder, self.processes())
+        return self.old.status() if self.old else read_status(self.folder, self.processes())
 
     def arrow(self, table: str, columns: Sequence[str] | None = None) -> pa.Table:
         return pa.concat_tables([self.empty(table, columns), *self.parts(table, columns)])
@@ -43,6 +46,8 @@ class Store:
 
     def parts(self, table: str, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """A table one segment at a time, for readers that keep only some of its rows."""
+        if self.old:
+            yield conform(table, self.old.table(table), columns)
         for segment in list_segments(self.folder):
             data = segment.read_journal()
             if data is None:
@@ -71,8 +76,8 @@ class Store:
                 notes += segment.describe_damage(journal.scan(data), len(data), writer_alive=segment.writer in alive)
         return list(dict.fromkeys([*notes, *self.damage]))
 
-    def follow(self, first_attempt: int = 0) -> Follower:
-        return Follower(self.folder, self.damage, first_attempt)
+    def follow(self, first_attempt: int = 0, tables: Sequence[str] = tuple(TABLES)) -> Follower:
+        return Follower(self, first_attempt, tables)
 
 
 @dataclass
@@ -85,14 +90,21 @@ class _Progress:
 class Follower:
     """Hands out each row of a run once, as it is written."""
 
-    def __init__(self, folder: RunFolder, unreadable: dict[str, None], first_attempt: int = 0) -> None:
+    def __init__(self, store: Store, first_attempt: int, tables: Sequence[str]) -> None:
         self._first_attempt = first_attempt
-        self._folder = folder
-        self._unreadable = unreadable
+        self._tables = tables
+        self._folder = store.folder
+        self._unreadable = store.damage
+        self._old = store.old
         self._progress: dict[str, _Progress] = {}
 
     def new_rows(self) -> Iterator[Tables]:
         """The rows that were added since the last call, one segment at a time to bound the memory."""
+        if self._old:
+            handed = self._progress.setdefault("", _Progress()).rows
+            new = {table: self._old.table(table).slice(handed[table]) for table in self._tables}
+            handed.update({table: len(rows) for table, rows in new.items()})
+            yield Tables(new, self._folder.path)
         for segment in list_segments(self._folder):
             progress = self._progress.setdefault(segment.name, _Progress())
             if progress.complete or journal.split_segment_name(segment.name)[1] < self._first_attempt:
@@ -100,13 +112,13 @@ class Follower:
             data = segment.read_journal(progress.offset)
             if data is None:
                 progress.complete = True
-                new = {t: segment.read_sealed(t, self._unreadable).slice(progress.rows[t]) for t in TABLES}
+                new = {t: segment.read_sealed(t, self._unreadable).slice(progress.rows[t]) for t in self._tables}
             else:
                 found = journal.scan(data)
                 progress.offset += found.end
                 progress.complete = found.closed
                 written = {table for frame in found.frames for table in frame.tables}
-                new = {table: from_frames(table, found.frames) for table in TABLES if table in written}
+                new = {table: from_frames(table, found.frames) for table in self._tables if table in written}
                 progress.rows.update({table: len(rows) for table, rows in new.items()})
-            if tables := Tables(new):
+            if tables := Tables(new, self._folder.path):
                 yield tables

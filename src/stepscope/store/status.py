@@ -34,7 +34,7 @@ def read_status(folder: RunFolder, processes: list[ProcessRecord]) -> Status:
 def derive_status(processes: list[ProcessRecord]) -> Status:
     launchers = [record for record in processes if record.role == "launcher"]
     if not launchers:
-        return Status("dead", "died before it started", 0.0)
+        return _of_workers([record for record in processes if record.role == "worker"])
     launcher = launchers[-1]
     job = [record for record in processes if record.role != "monitor" and record.started >= launcher.started]
     if launcher.ended is None:
@@ -56,6 +56,24 @@ def derive_status(processes: list[ProcessRecord]) -> Status:
     if exception["type"] == "KeyboardInterrupt":
         return Status("interrupted", "interrupted by SIGINT", seconds, exception)
     return Status("failed", f"crashed with {exception['type']}", seconds, exception)
+
+
+def _of_workers(workers: list[ProcessRecord]) -> Status:
+    """A smdebug hook's run has no launcher. Each worker's latest attempt tells how it is doing."""
+    if not workers:
+        return Status("dead", "died before it started", 0.0)
+    latest = list({record.name: record for record in workers}.values())
+    if any(record.is_alive() for record in latest):
+        return Status("running", "still running", time.time() - workers[0].started)
+    seconds = max(record.ended or record.heartbeat for record in workers) - workers[0].started
+    exception = _first_cause(latest)
+    if exception is not None and exception["type"] == "KeyboardInterrupt":
+        return Status("interrupted", "interrupted by SIGINT", seconds, exception)
+    if exception is not None:
+        return Status("failed", f"crashed with {exception['type']}", seconds, exception)
+    if any(record.ended is None for record in latest):
+        return Status("dead", "killed without notice", seconds)
+    return Status("finished", "finished", seconds)
 
 
 def _first_cause(job: list[ProcessRecord]) -> dict[str, str] | None:

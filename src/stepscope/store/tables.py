@@ -6,6 +6,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,8 +64,9 @@ class Steps(NamedTuple):
 class Tables:
     """Some rows of each table. Each worker's rows come in the order that it wrote them."""
 
-    def __init__(self, arrow: Mapping[str, pa.Table]) -> None:
+    def __init__(self, arrow: Mapping[str, pa.Table], source: Path | None = None) -> None:
         self._arrow = arrow
+        self._source = source  # The run's folder.
         self._rows: dict[str, list[dict[str, Any]]] = {}
 
     def __bool__(self) -> bool:

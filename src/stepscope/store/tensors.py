@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ class SavedTensors:
         self._store = store
 
     def index(self) -> pd.DataFrame:
-        saved = [each for file in tensor_file.list_files(self._store.folder) for each in self._contents(file)]
+        saved = [each for file in self._files() for each in self._contents(file)]
         return pd.DataFrame([{**each.file._asdict(), **each.entry._asdict()} for each in saved], columns=_COLUMNS)
 
     def read(self, name: str, step: int | None, mode: str, *, kind: str | None, **wanted: Any) -> NDArray[Any]:
@@ -40,7 +41,7 @@ class SavedTensors:
             raise StepscopeError(f"step is {step!r}, but must be a whole number.")
         wanted = {key: value for key, value in {**wanted, "kind": kind, "name": name}.items() if value is not None}
         moments: dict[tuple[int, int], list[TensorFile]] = {}
-        for file in tensor_file.list_files(self._store.folder):
+        for file in self._files():
             if file.mode == mode and step in (None, file.step):
                 moments.setdefault((file.attempt, file.step), []).append(file)
         for files in reversed(moments.values()):
@@ -49,9 +50,13 @@ class SavedTensors:
                 return _assemble(_of_one_tensor(found), whole="worker" not in wanted)
         raise self._absence(wanted, step, mode)
 
+    def _files(self) -> list[TensorFile]:
+        return self._store.old.tensor_files() if self._store.old else tensor_file.list_files(self._store.folder)
+
     def _contents(self, file: TensorFile) -> list[_Saved]:
         try:
-            entries, places, _ = tensor_file.read_header(file.path)
+            old = self._store.old
+            entries, places = old.contents(file) if old else tensor_file.read_header(file.path)[:2]
         except FileNotFoundError:  # Thinned out just now.
             return []
         except (OSError, ValueError) as error:
@@ -109,6 +114,7 @@ def load(path: Any, entry: Entry, places: dict[str, Place]) -> NDArray[Any]:
         place = places[key]
         data = np.fromfile(path, np.uint8, place.stop - place.start, offset=place.start)
         kind = getattr(ml_dtypes, dtype, None) or getattr(np, dtype.replace("bool", "bool_"), None)
+        kind = np.dtype(dtype) if re.fullmatch(r"<U\d{1,6}", dtype) else kind
         return data if kind is None else data.view(kind).reshape(place.shape)
 
     try:

@@ -28,8 +28,10 @@ def _attach():
     sys.modules["stepscope"] = package
     spec.loader.exec_module(package)
 
+    from stepscope import compat
     from stepscope.probe import startup
 
+    compat.install()
     startup.attach()
 
 

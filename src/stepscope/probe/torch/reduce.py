@@ -85,7 +85,12 @@ class Reducer:
         self, kind: str, label: Label, tensor: Tensor, measure: bool = True, wish: Wish | None = None
     ) -> Summary | None:
         """Take a tensor's statistics if `measure`, and a copy if it is wished for. None if it gives neither."""
-        copy = wish is not None and wish.holds(kind, label.name)
+        return self.take(kind, label, tensor, measure, wish is not None and wish.holds(kind, label.name))
+
+    def take(
+        self, kind: str, label: Label, tensor: Tensor, measure: bool, copy: bool, real: bool = False
+    ) -> Summary | None:
+        """`real` vouches that the call is no recomputation, though a backward pass may be under way."""
         if not (measure or copy):
             return None
         values = self.view(tensor)
@@ -95,7 +100,7 @@ class Reducer:
                 summary.whole = (_new(Block, (summary.dtype, summary.shape, values.copy())),)
             if not measure or self.measure_view(summary, values):
                 return summary
-        if not is_eager():
+        if not (real or is_eager()):
             return None
         with Unseen():
             return self._summarise(kind, label, tensor, measure, copy)

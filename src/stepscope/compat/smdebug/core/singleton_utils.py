@@ -1,0 +1,40 @@
+"""The process-wide hook."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import TYPE_CHECKING, TypeVar
+
+from stepscope.compat.smdebug.exceptions import SMDebugTypeError
+
+if TYPE_CHECKING:
+    from stepscope.compat.smdebug.core.hook import BaseHook
+
+_Hook = TypeVar("_Hook", bound="BaseHook")
+
+_current: BaseHook | None = None
+
+
+def get_hook(*, json_config_path: str | None, hook_class: type[_Hook], create_if_not_exists: bool) -> _Hook | None:
+    if os.environ.get("USE_SMDEBUG", "").lower() in ("0", "false", "f", "no", "n", "off"):
+        return None
+    if create_if_not_exists and not isinstance(_current, hook_class):
+        with contextlib.suppress(FileNotFoundError):
+            hook_class.create_from_json_file(json_config_path)
+    return _current if isinstance(_current, hook_class) else None
+
+
+def set_hook(custom_hook: BaseHook) -> None:
+    from stepscope.compat.smdebug.core.hook import BaseHook  # It imports this module.
+
+    global _current
+    if not isinstance(custom_hook, BaseHook):
+        raise SMDebugTypeError(f"set_hook() was given {custom_hook!r:.60}, but needs a Hook.")
+    _current = custom_hook
+
+
+def del_hook() -> None:
+    """Forget the hook. It goes on recording."""
+    global _current
+    _current = None

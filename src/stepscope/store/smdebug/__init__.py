@@ -1,0 +1,1 @@
+"""Reading the folders that smdebug wrote. Nothing here writes."""

@@ -123,7 +123,7 @@ def test_holders_go_by_the_names_that_the_script_gives_them():
     taken = census_here()
     assert sizes(taken) == {
         "table.cache": 4,
-        "net.head._forward_hooks": 3,
+        "outputs": 3,
         "history['val']": 2,
         "callbacks[0].frames": 1,
         "net.head.seen": 1,
@@ -237,6 +237,10 @@ SOURCES = {
     "kept = []\nfor n in range(3):\n    if n < 9:\n        kept.append(new())\nlook()": (4, False),
     "kept = []\nfor n in range(3):\n    kept.append(new())\n    del kept[:-9]\nlook()": (3, False),
     "kept = []\nfor n in range(3):\n    kept.append(new())\n    kept = kept[-9:]\nlook()": (3, False),
+    "def hook():\n    kept = []\n    return lambda: kept.append(new())\nhooks = {7: hook()}\nhooks[7]()\nlook()": (
+        3,
+        True,
+    ),
     "kept = {}\nfor n in range(3):\n    kept[n] = new()  # kept.append(\nlook()": (3, False),
     "class A:\n    def __init__(s):\n        s.kept = []\n    def add(s):\n        s.kept.append(new())\n"
     "a = A()\na.add()\nlook()": (5, True),

@@ -56,7 +56,12 @@ def test_flat_memory_is_clear_after_half_a_minute(memory):
     assert [outcomes[name] for name in RULES] == ["clear", "clear" if memory == "device" else "no_data", "clear"]
 
 
-def test_two_seconds_are_no_data():
+def test_spent_graphs_are_charged_with_the_growth_that_nothing_else_explains():
+    finding = only(growing_job(line(2e7), holder={"bytes": {"cpu": 1e6}}, verdict="spent"))
+    assert (finding.severity, finding.subject) == ("warning", "kept") and finding.evidence["held_bytes"] > 4e8
+
+
+def test_three_seconds_are_no_data():
     assert judge(growing_job(line(1e8), seconds=3)).rules["memory_leak"] == "no_data"
 
 
@@ -121,6 +126,24 @@ def test_workers_that_copy_the_dataset_are_a_warning_however_much_room_there_is(
     assert "With num_workers=2 that is up to 800 MB, and they were seen to hold 640 MB." in finding.message
     assert fired(growing_job(line(0), memory="workers", objects=4e8)) == []
     assert fired(growing_job(line(3e6, until=20), memory="workers", objects=3e7)) == []
+
+
+@pytest.mark.parametrize("listing_seconds", [0.5, 8])
+def test_workers_that_keep_samples_only_to_end_with_the_epoch_are_a_warning(listing_seconds):
+    def job(grown=lambda seconds: 4e7 * (seconds % 14), **changes):
+        usual = {"memory": "workers", "epoch_steps": 56, "persistent": False, "listing_seconds": listing_seconds}
+        return growing_job(grown, **{**usual, **changes})
+
+    finding = only(job())
+    assert (finding.rule, finding.severity, finding.subject) == (*LEAK, "Photos")
+    assert "That comes to 560 MB an epoch" in finding.message
+    assert fired(job(mapped=True)) == []
+    assert fired(job(line(4e7, until=14), persistent=True)) == []
+    assert fired(job(line(4e7, until=14), epoch_steps=1000)) == []
+
+
+def test_rare_samples_of_the_workers_are_enough_to_see_the_limit_coming():
+    assert fired(growing_job(line(1e8), memory="workers", limit=5e9, listing_seconds=10)) == [LEAK]
 
 
 def test_the_room_on_a_gpu_leaves_out_activations_and_other_programs():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from support.commands import write
+from support.rows import fired
 
 from stepscope.format.layout import RunFolder
 from stepscope.probe.faults import Faults
@@ -142,3 +143,16 @@ def test_the_sample_after_the_jobs_death_shows_its_kill_and_no_earlier_one(membe
     last = sampler.sample()
     assert (last.oom_kills, last.job_cpu_cores, last.job_threads) == (1, None, None)
     assert sampler_within(limits, monkeypatch, job.pid).sample().oom_kills is None
+
+
+@pytest.mark.parametrize(
+    ("kills", "findings"), [(1, [("out_of_memory", "error")]), (0, [])], ids=["the kernel", "kill -9"]
+)
+def test_a_killed_job_is_out_of_memory_only_if_the_kernel_counted_it(kills, findings, monkeypatch):
+    files = {"memory.max": 10**8, "memory.current": 10**8 - 1, "memory.events": "oom_kill 0"}
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as job:
+        sampler = sampler_within(cgroup(V2, files), monkeypatch, job.pid)
+        first = sampler.sample()
+        job.kill()
+    write("cgroup/memory.events", f"oom_kill {kills}")
+    assert fired([first, sampler.sample()]) == findings

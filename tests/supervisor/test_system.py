@@ -115,6 +115,7 @@ def test_pages_that_workers_share_count_once_and_each_process_has_its_name(folde
         assert unnamed["process_name"] == [psutil.Process(pid).name()] * 3
     assert 50e6 < named["job_memory_bytes"] == sum(named["process_memory_bytes"]) < 75e6
     assert (named["process_pid"][0], named["process_name"]) == (pid, ["rank0", "rank0/child", "rank0/child"])
+    assert 50e6 < job.child_resident_bytes < 75e6
     assert named["process_private_bytes"][0] > 50e6 and max(named["process_private_bytes"][1:]) < 10e6
     assert all(map(math.isnan, unnamed["process_cpu_cores"]))
 

@@ -172,6 +172,7 @@ class SystemRow(NamedTuple):
     gpu_clock_percent: list[float] | None = None
     process_runnable_threads: list[float] | None = None
     process_private_bytes: list[float] | None = None
+    child_resident_bytes: float | None = None
 
 
 Row = tuple[object, ...]

@@ -72,6 +72,12 @@ class Job:
     def running(self) -> dict[int, Usage]:
         return {pid: member.usage for pid, member in self._members.items() if not member.usage.ended}
 
+    @property
+    def child_resident_bytes(self) -> float | None:
+        """Of what the workers started. Unlike a listing, this takes no further reading."""
+        sizes = [usage.resident_bytes for usage in self.running.values() if usage.parent in self._workers]
+        return float(sum(sizes)) if sizes else None
+
     def update(self) -> None:
         if not self._members:
             return

@@ -14,6 +14,7 @@ BLOCK_DEVICES = Path("/sys/block")
 
 _FIRST_PID_NAMESPACE = 0xEFFFFFFC
 _SECTOR_BYTES = 512  # In these counters, whatever the disk's own size of sector.
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 
@@ -26,6 +27,7 @@ class Usage(NamedTuple):
     threads: int
     own_seconds: float
     children_seconds: float  # Of the children that it has waited for.
+    resident_bytes: int
 
 
 class Disk(NamedTuple):
@@ -63,7 +65,7 @@ def usage(pid: int) -> Usage | None:
     user, system, children_user, children_system = (int(ticks) / _TICKS_PER_SECOND for ticks in fields[11:15])
     return Usage(
         name, int(fields[1]), int(fields[19]), fields[0] in "ZX", fields[0] == "D", int(fields[17]),
-        user + system, children_user + children_system,
+        user + system, children_user + children_system, int(fields[21]) * _PAGE_BYTES,
     )  # fmt: skip
 
 
@@ -73,7 +75,7 @@ def portable_usage(pid: int) -> Usage | None:
         return Usage(
             process.name(), process.ppid(), process.create_time(), status == psutil.STATUS_ZOMBIE,
             status == psutil.STATUS_DISK_SLEEP, process.num_threads(),
-            times.user + times.system, times.children_user + times.children_system,
+            times.user + times.system, times.children_user + times.children_system, process.memory_info().rss,
         )  # fmt: skip
     return None
 

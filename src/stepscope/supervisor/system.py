@@ -91,6 +91,7 @@ class System:
         columns = {
             "job_cpu_cores": self._rate("job", job.cpu_seconds),
             "job_threads": sum(usage.threads for usage in running.values()),
+            "child_resident_bytes": job.child_resident_bytes,
             "job_blocked_processes": sum(usage.blocked for usage in running.values()),
             "job_read_bytes_per_s": self._rate("job read", job.read_bytes),
             "job_write_bytes_per_s": self._rate("job write", job.written_bytes),

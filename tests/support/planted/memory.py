@@ -23,6 +23,7 @@ def growing_job(
     verdict=None,
     objects=None,
     epoch_steps=None,
+    persistent=True,
     mapped=False,
     passing=0.0,
     others=0.0,
@@ -39,7 +40,7 @@ def growing_job(
     facts = {"intra_op": 4, "inter_op": 4, "cores": 8, "local_ranks": 1, "device": device}
     own = [event("threads", 0, device[:4], None, gpu_uuid=gpu_uuid(0)[4:] if memory == "device" else None, **facts)]
     if epoch_steps:
-        loader = {"batch_size": 10, "num_workers": 2, "persistent_workers": True, "cores": 8}
+        loader = {"batch_size": 10, "num_workers": 2, "persistent_workers": persistent, "cores": 8}
         own.append(event("loader", 0, "Photos", "train.py:7", samples=10 * epoch_steps, **loader))
     if objects:
         own.append(event("dataset_objects", 0, "Photos.paths", "train.py:7", objects=5e6, bytes=objects, num_workers=2))
@@ -92,7 +93,9 @@ def growing_job(
         )  # fmt: skip
         alive = 2 if killed and ending == "worker killed" else 3
         if now < seconds:
-            row = row._replace(job_threads=4 * alive)
+            row = row._replace(
+                job_threads=4 * alive, child_resident_bytes=2 * BASE + grown(now) * (memory == "workers")
+            )
         if now < seconds and not math.fmod(now, listing_seconds):
             sizes = [BASE + host, 2e7 + workers / 2, 2e7 + workers / 2][:alive]
             row = row._replace(

@@ -70,7 +70,8 @@ def kept_graphs(trainer: Trainer) -> list[KeptGraphs]:
         ]
         holder = max([event.data, *(holder for _, holder in sightings)], key=size_on)
         device = max(holder["bytes"], key=holder["bytes"].get)
-        size = max(size_on(holder), _unexplained(sightings) if device == HOST else 0)
+        only_nodes = device == HOST and event.data["verdict"] == "spent"
+        size = max(size_on(holder), _unexplained(sightings) if only_nodes else 0)
         found.append(KeptGraphs(event, holder, device, size))
     return sorted(found, key=lambda kept: -kept.size)
 

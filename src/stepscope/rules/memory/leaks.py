@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from stepscope.rules import amounts
 from stepscope.rules.finding import Finding, Severity
 from stepscope.rules.memory import holdings
-from stepscope.rules.memory.growth import LEAST_SECONDS, PARTS, Growth
+from stepscope.rules.memory.growth import LEAST_SECONDS, PARTS, Growth, Point
 from stepscope.rules.memory.holdings import Holder, KeptGraphs
 from stepscope.rules.memory.ledger import CHILD, HOST, Host, Ledger, Trainer
 from stepscope.rules.rule import NoData, Rule
@@ -24,6 +24,7 @@ HORIZON = "hours within which a list that only grows must reach the limit, for a
 LAST_STRAW = 0.1  # Of the memory that ran out, which growth must have taken to be the cause.
 
 _ENDLESS_BYTES = 200e6
+_FRESH_WORKERS = 100e6
 
 
 class Pool(NamedTuple):
@@ -83,6 +84,10 @@ def host_pools(ledger: Ledger, host: Host | None) -> list[Pool]:
     for trainer in trainers:
         if (children := host.private.get(trainer.worker + CHILD)) is not None:
             growing.append((trainer, "workers", children.growth(*trainer.period)))
+    if trainers and not any(growth for _, kind, growth in growing if kind == "workers"):
+        climb = climb_of_workers(trainers, host)
+        is_current = climb is not None and climb.last.time >= trainers[0].period[1] - LEAST_SECONDS / 2
+        growing.append((trainers[0], "workers", climb if is_current else None))
     rate = sum(growth.rate for _, _, growth in growing if growth)
     pools = [Pool(trainer, kind, growth, host.limit, host.room, rate) for trainer, kind, growth in growing if growth]
     if trainers and (shared := host.shared.growth(*trainers[0].period)):
@@ -90,6 +95,21 @@ def host_pools(ledger: Ledger, host: Host | None) -> list[Pool]:
         room, limit = min(pair for pair in rooms if pair[0] is not None)
         pools.append(Pool(trainers[0], "shared", shared, limit, room, shared.rate))
     return pools
+
+
+def climb_of_workers(trainers: list[Trainer], host: Host) -> Growth | None:
+    """Their resident memory is read often, but only their private memory tells that it is no mapped dataset."""
+    if (climb := host.climb_of_children()) is None:
+        return None
+    rate = 0.0
+    for trainer in trainers:
+        private = host.private.get(trainer.worker + CHILD)
+        points = [] if private is None else private.between(climb.first.time - LEAST_SECONDS, climb.last.time)
+        if points and (highest := max(points)).time > climb.first.time:
+            # Without an earlier reading, take off more than fresh workers are likely to have had.
+            lowest = min(points) if min(points).time < highest.time else Point(_FRESH_WORKERS, climb.first.time, 0)
+            rate += (highest.size - lowest.size) / (highest.time - max(lowest.time, climb.first.time))
+    return climb if rate >= climb.rate / 2 else None
 
 
 def _own_growth(trainer: Trainer, host: Host | None) -> Growth | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stepscope.rules.memory.growth import Point, Series
+from stepscope.rules.memory.growth import Growth, Point, Series
 from stepscope.store.tables import Event, Tables
 
 HOST = "cpu"
@@ -19,6 +19,7 @@ _MOST_CENSUSES = 24
 _MOST_EVENTS = 8
 _MOST_PROCESSES = 256
 _RECENT = 4
+_FALL = 0.9  # Of the children's memory, below which they must have been replaced.
 _DYING_SECONDS = 2.0  # A victim takes a moment to go, while its memory is freed.
 _FOLLOWING_SECONDS = 30.0  # For the rest of the job to notice.
 
@@ -91,6 +92,8 @@ class Host:
         self.job = Series()
         self.private: dict[str, Series] = {}  # By the name of a process. A worker's children are added up.
         self.children: dict[str, float] = {}  # By worker, the most private memory that its children have had.
+        self._generation = Series()  # The resident memory of the children that now run.
+        self._largest_climb: Growth | None = None  # Of earlier ones.
         self.gpus: dict[str, tuple[float, float]] = {}  # By UUID: its memory, and what other programs have of it.
         self.counts_kills = False
         self.kills: collections.deque[Kill] = collections.deque(maxlen=_MOST_EVENTS)
@@ -121,12 +124,25 @@ class Host:
             self.shared.add(Point(row["shared_memory_used_bytes"], row["time"], 0))
         if row["job_memory_bytes"] is not None:
             self.job.add(Point(row["job_memory_bytes"], row["time"], 0))
+        self._follow_children(row["child_resident_bytes"], row["time"])
         if row["process_name"]:
             self._add_processes(row)
         columns = ("gpu_uuid", "gpu_memory_total_bytes", "gpu_memory_used_bytes", "gpu_job_memory_bytes")
         for uuid, total, used, own in zip(*(row[column] or () for column in columns), strict=False):
             if _known(total):
                 self.gpus[uuid] = total, max(used - own, 0) if _known(used) and _known(own) else 0.0
+
+    def _follow_children(self, size: float | None, time: float) -> None:
+        last = self._generation.last
+        if last is not None and (size or 0) < _FALL * last.size:
+            self._largest_climb, self._generation = self.climb_of_children(), Series()
+        if size is not None:
+            self._generation.add(Point(size, time, 0))
+
+    def climb_of_children(self) -> Growth | None:
+        """The largest steady growth that one generation of them has had."""
+        climbs = filter(None, [self._largest_climb, self._generation.growth(-math.inf, math.inf)])
+        return max(climbs, key=lambda growth: growth.size, default=None)
 
     def _add_processes(self, row: Mapping[str, Any]) -> None:
         shares = (size if _known(size) else 0.0 for size in row["process_memory_bytes"] or ())

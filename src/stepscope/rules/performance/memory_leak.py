@@ -11,8 +11,10 @@ from stepscope.rules.memory.ledger import HOST, Host, Ledger, Trainer
 from stepscope.rules.rule import Rule, parameter
 from stepscope.store.tables import Tables
 
-_COPIED_SHARE = 0.25  # Which the workers must be seen to hold. Samples are too rare to catch the end of an epoch.
+_COPIED_SHARE = 0.1  # Which the workers must be seen to hold. Samples are too rare to catch the end of an epoch.
 _LEAST_COPIES = 100e6
+_LEAST_HOARD = 200e6
+_SHARE_OF_EPOCH = 0.25  # A cache with a bound, as of open files, is full sooner.
 _SHARE_OF_LIMIT = 0.004
 
 
@@ -27,9 +29,9 @@ class MemoryLeak(Rule):
     own copy of a list of Python objects.
 
     **What can fool it.** A cache or a replay buffer grows just as a leak does, until it is full. So growth is only a
-    note, unless autograd graphs are kept alive, loader workers copy the dataset, the source shows a list that only
-    grows, or half of the room is gone. A buffer that takes more than half of the free memory gets a warning while it
-    fills, unless it is a `deque` with a `maxlen`, or is full after the first epoch. See [Memory](memory.md).
+    note, unless autograd graphs are kept alive, loader workers copy the dataset or keep its samples, the source shows
+    a list that only grows, or half of the room is gone. A buffer that takes more than half of the free memory gets a
+    warning while it fills, unless it is a `deque` with a `maxlen`, or is full after the first epoch.
     """
 
     explains = ("out_of_memory",)
@@ -66,9 +68,9 @@ class MemoryLeak(Rule):
                 pools.pop("host", None)
             if kept[0].device == HOST:
                 yield self._judge.of_graphs(trainer, kept[0], pool if explained else None)
-        if host is not None and (copies := self._copies(trainer, host, pools.get("workers"))):
+        if host and (found := self._copies(trainer, host, pools.get("workers")) or self._hoard(trainer, host)):
             pools.pop("workers", None)
-            yield copies
+            yield found
         yield from filter(None, map(self._judge.of_growth, pools.values()))
 
     def _copies(self, trainer: Trainer, host: Host, pool: Pool | None) -> Finding | None:
@@ -97,6 +99,30 @@ class MemoryLeak(Rule):
         evidence = {"memory": "workers", "held_bytes": held, "objects": event.data["objects"]}
         return self._judge.finding(
             "warning", trainer, event.step, event.subject, message, fix, event.where, None, **evidence
+        )
+
+    def _hoard(self, trainer: Trainer, host: Host) -> Finding | None:
+        """Workers that end with the epoch never meet a sample twice, so it is no cache that they fill."""
+        samples, batch_size = (trainer.fact("loader", key) for key in ("samples", "batch_size"))
+        if not (samples and batch_size and trainer.fact("loader", "num_workers")):
+            return None
+        climb = leaks.climb_of_workers(list(self._ledger.on(host)), host)
+        least = max(_LEAST_HOARD, _SHARE_OF_LIMIT * (host.limit or 0), 1e6 * self.min_growth_mb)
+        if climb is None or climb.size < least or trainer.fact("loader", "persistent_workers"):
+            return None
+        pool, loader = Pool(trainer, "workers", climb, host.limit, None, climb.rate), trainer.events["loader"][0]
+        if (share := pool.steps * batch_size / samples) < _SHARE_OF_EPOCH:
+            return None
+        message = (
+            f"{leaks.outlook(pool)} That comes to {amounts.size(climb.size / min(share, 1))} an epoch, which they "
+            "then throw away: a cache in a worker is neither shared nor kept."
+        )
+        fix = (
+            "Do not keep samples in the dataset's __getitem__. To cache them, decode them once into an array or a "
+            "tensor before the workers start, or into a file that is mapped."
+        )
+        return self._judge.finding(
+            "warning", trainer, pool.first_step, loader.subject, message, fix, loader.where, pool
         )
 
 

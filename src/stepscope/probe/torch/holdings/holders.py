@@ -6,7 +6,7 @@ import collections
 import sys
 import time
 from collections.abc import Callable, Iterable
-from types import FrameType
+from types import FrameType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,7 @@ class Place(NamedTuple):
     frame: FrameType | None = None  # If `word` is a variable of a function.
     depth: int = 0
     in_dataset: bool = False
+    closure_line: int | None = None  # If `word` is a variable that the function at this line has enclosed.
 
 
 class Holder:
@@ -123,7 +124,7 @@ class Search:
             self._count_parameter(value)
         elif is_a(value, Tensor) or is_a(value, np.ndarray) or id(type(value)) in ATOMS:
             self.holders.append(Holder(place, value))
-        elif place.depth < _LONGEST_PATH or is_a(value, Module):
+        elif place.depth < _LONGEST_PATH or is_a(value, Module) or type(value) is FunctionType:
             self._name_attributes(place, value)
 
     def _name_items(self, place: Place, container: Any, base: Any) -> bool:
@@ -133,6 +134,8 @@ class Search:
             entries = list(dict.items(container))
             if all(type(key) is str and key.isidentifier() for key, _ in entries):
                 items = [(f"[{key!r}]", item) for key, item in entries]
+            elif all(type(item) is FunctionType or type(item) is MethodType for _, item in entries):  # Hooks.
+                items = [(f"[{number}]", item) for number, (_, item) in enumerate(entries)]
         elif (base is list or base is tuple) and count <= _FEW_OBJECTS:
             values = list(base.__iter__(container))
             if not any(is_a(item, Module) or not _is_instance(item) for item in values):
@@ -145,6 +148,11 @@ class Search:
 
     def _name_attributes(self, place: Place, value: Any) -> None:
         found = objects.attributes(value)
+        if type(value) is FunctionType:
+            code = value.__code__
+            for name, item in found.items():
+                self.add(Place(name, name, code.co_filename, None, place.depth, False, code.co_firstlineno), item)
+            return
         file = objects.source_of(value if is_a(value, type) else type(value)) or place.file
         in_dataset = place.in_dataset or is_a(value, Dataset)
         if is_a(value, Module):

@@ -13,7 +13,7 @@ import gc
 import itertools
 import os
 import sys
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
+from types import FunctionType, GeneratorType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from stepscope.probe import callsite
@@ -68,12 +68,15 @@ def sample(container: Any, base: Any, most: int) -> tuple[list[Any], float]:
 
 
 def attributes(value: object) -> dict[str, Any]:
-    """What an instance stores, or what a method, a closure or a cache of a function refers to."""
+    """What an instance stores, or what a method, a closure, a generator or a function's cache refers to."""
     cls = type(value)
     if cls is MethodType:
         return {"__self__": value.__self__}  # type: ignore[attr-defined]
     if cls is FunctionType:
         return _closure(value)
+    if cls is GeneratorType:
+        frame = value.gi_frame  # type: ignore[attr-defined]
+        return callsite.local_variables(frame) if frame and callsite.is_users(frame.f_code.co_filename) else {}
     if cls is _CACHE:
         held = gc.get_referents(value)
         return {"cache": [item for item in held if not is_a(item, type) and type(item) is not FunctionType]}

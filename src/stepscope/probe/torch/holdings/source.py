@@ -8,7 +8,6 @@ from __future__ import annotations
 import linecache
 import re
 from collections.abc import Iterator
-from types import FrameType
 from typing import NamedTuple
 
 from stepscope.probe import callsite
@@ -34,9 +33,10 @@ def site_of(place: Place, files: list[str], *, has_graphs: bool) -> Site:
         rf"|\s*=[^=].*\b{word}\b)"
     )
     own = [] if place.file is None else [place.file]
-    for file in own if place.frame is not None else dict.fromkeys(own + files):
+    is_local = place.frame is not None or place.closure_line is not None
+    for file in own if is_local else dict.fromkeys(own + files):
         lines = [line.partition("#")[0].rstrip() for line in linecache.getlines(file)]
-        scope = _function_at(lines, place.frame) if place.frame is not None else range(len(lines))
+        scope = _scope(lines, place)
         spelled = place.word if file == place.file else f".{place.word}"  # Elsewhere it is reached through its owner.
         found = [n for n in scope if spelled in lines[n] and adds.search(lines[n])]
         if found:
@@ -44,7 +44,7 @@ def site_of(place: Place, files: list[str], *, has_graphs: bool) -> Site:
                 found,
                 key=lambda n: (bool(keys and keys[1] not in lines[n]), has_graphs and bool(_DETACHED.search(lines[n]))),
             )
-            others = [] if place.frame is not None else [other for other in files if other != file]
+            others = [] if is_local else [other for other in files if other != file]
             endless = _only_grows(place, lines, scope, found) and not any(_mentions(place.word, f) for f in others)
             return Site(f"{callsite.short_path(file)}:{likeliest + 1}", endless)
     return Site()
@@ -81,6 +81,8 @@ def _is_conditional(lines: list[str], number: int) -> bool:
 
 
 def _is_made_once(place: Place, lines: list[str], number: int) -> bool:
+    if place.closure_line is not None:
+        return True
     if place.frame is None:
         function = _function_of(lines, number)
         return function is None or "__init__" in lines[function]
@@ -121,8 +123,13 @@ def _function_of(lines: list[str], number: int) -> int | None:
     return next((n for n in _headers(lines, number) if _first_word(lines[n]) == "def"), None)
 
 
-def _function_at(lines: list[str], frame: FrameType) -> range:
-    first = min(frame.f_code.co_firstlineno - 1, len(lines))
-    now = frame.f_lineno or first
-    ends = (n for n in range(now, len(lines)) if _first_word(lines[n]) and _indent(lines[n]) <= _indent(lines[first]))
+def _scope(lines: list[str], place: Place) -> range:
+    """The lines of the function that a variable belongs to, or all of them."""
+    inside = place.closure_line if place.frame is None else place.frame.f_lineno
+    first = None if inside is None else _function_of(lines, inside - 1)
+    if inside is None or first is None:
+        return range(len(lines))
+    ends = (
+        n for n in range(inside, len(lines)) if _first_word(lines[n]) and _indent(lines[n]) <= _indent(lines[first])
+    )
     return range(first, next(ends, len(lines)))

@@ -95,6 +95,7 @@ def recorded(with_routine, with_norm, *arguments):
     phases = steps.filter(like="_ms")
     assert phases.iloc[:, 1:].sum(axis=1).tolist() == pytest.approx(phases["duration_ms"].tolist())
     events = run._store.frame("events").drop(columns="time")
+    events = events[events["kind"] != "memory"].reset_index(drop=True)  # A census depends on this process's heap.
     tables = (
         steps.drop(columns=[*phases, "time", "memory_bytes"]).sort_values(["mode", "step"], ignore_index=True),
         run.scalars().drop(columns="time").sort_values(["mode", "step", "name", "value"], ignore_index=True),

@@ -104,8 +104,12 @@ def test_a_slow_step_is_told_once_by_the_rank_that_caused_it_with_what_ran():
     for number, lost in ((20, 900.0), (30, 400.0)):
         guilty[number] = guilty[number]._replace(duration_ms=100 + lost, other_ms=5 + lost)
         waiting[number] = waiting[number]._replace(duration_ms=101 + lost, communication_ms=1 + lost)
-    guilty += [stack("save", "train.py:50", number=20), span("gc", "generation 2", 30, 390.0, window=None)]
-    section = steps.steps(run_of([*waiting, stack("sync", "train.py:60", number=20)], guilty))
+    guilty += [
+        stack("evaluate", "train.py:40", 800.0, 20, time=START + 1),  # Before the step, but with its number.
+        stack("save", "train.py:50", number=20, time=START + 2),
+        span("gc", "generation 2", 30, 390.0, window=None, time=START + 2.7),
+    ]
+    section = steps.steps(run_of([*waiting, stack("sync", "train.py:60", number=20, time=START + 2)], guilty))
     assert section.lines[0].startswith("4 of the workers' 78 steps took over twice the median, which cost 25%")
     told = [(n, r["Lost in"], r["Worker"], r["What ran"]) for n, r in cells(blocks(section)["Slowest steps"]).items()]
     assert told == [("20", "other", "rank1", "save (train.py:50)"), ("30", "other", "rank1", "garbage collection")]

@@ -23,7 +23,8 @@ class Usage:
     @classmethod
     def by_host(cls, rows: pa.Table, clock: Clock) -> list[Usage]:
         """Never empty, so that a run without samples needs no case of its own."""
-        rows = rows.take(np.argsort(rows["time"].to_numpy(), kind="stable"))
+        if np.any(np.diff(times := rows["time"].to_numpy()) < 0):
+            rows = rows.take(np.argsort(times, kind="stable"))
         hosts = rows["host"].unique().drop_null().to_pylist()
         if len(hosts) < 2:
             return [cls("".join(hosts), rows, clock)]
@@ -35,17 +36,15 @@ class Usage:
     def __getitem__(self, column: str) -> Floats:
         return np.asarray(self._rows[column].to_numpy(), np.float64)
 
-    def _entries(self, column: str) -> tuple[NDArray[np.int64], NDArray[np.int64], pa.Array]:
-        """The row, the place in its list and the value of each entry in a column of lists."""
-        lists = self._rows[column].combine_chunks()
-        lengths = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
-        rows = np.repeat(np.arange(len(lists)), lengths)
-        return rows, np.arange(len(rows)) - (np.cumsum(lengths) - lengths)[rows], lists.flatten()
+    def _entries(self, column: str) -> tuple[NDArray[np.bool_], pa.ChunkedArray]:
+        """Of a column of lists: which places of each row are taken, and all values in that order."""
+        lengths = pc.list_value_length(self._rows[column]).fill_null(0).to_numpy()
+        return np.arange(lengths.max(initial=0)) < lengths[:, None], pc.list_flatten(self._rows[column])
 
     def _grid(self, column: str) -> Floats:
-        rows, places, values = self._entries(column)
-        grid = np.full((len(self), places.max(initial=-1) + 1), np.nan)
-        grid[rows, places] = values.to_numpy(zero_copy_only=False)
+        taken, values = self._entries(column)
+        grid = np.full(taken.shape, np.nan)
+        grid[taken] = values.to_numpy()
         return grid
 
     def by_core(self, column: str) -> Floats:
@@ -96,7 +95,8 @@ class Usage:
 
     def throttling(self) -> list[dict[str, float] | None]:
         """For each GPU, the share of the samples that gave each reason. None if its driver does not tell."""
-        _, places, values = self._entries("gpu_throttle_reasons")
+        taken, values = self._entries("gpu_throttle_reasons")
+        places = taken.nonzero()[1]
         found: list[dict[str, float] | None] = []
         for place in range(len(self.gpus)):
             told, shares = values.filter(pa.array(places == place)).drop_null(), dict[str, float]()
@@ -108,11 +108,11 @@ class Usage:
 
     def by_process(self, column: str) -> dict[str, Floats]:
         """For each name, its processes' values added in each sample. "process_pid" counts the processes."""
-        (rows, _, names), (_, _, values) = self._entries("process_name"), self._entries(column)
+        (taken, names), (_, values) = self._entries("process_name"), self._entries(column)
         if len(values) != len(names):
             return {}
-        numbers = np.ones(len(values)) if column == "process_pid" else values.to_numpy(zero_copy_only=False)
-        encoded = names.fill_null("").dictionary_encode()
+        numbers = np.ones(len(values)) if column == "process_pid" else values.to_numpy()
+        rows, encoded = taken.nonzero()[0], names.fill_null("").combine_chunks().dictionary_encode()
         codes, series = encoded.indices.to_numpy(), {}
         for code, name in enumerate(encoded.dictionary.to_pylist()):
             own = (codes == code) & np.isfinite(numbers)

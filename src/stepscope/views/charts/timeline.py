@@ -41,8 +41,8 @@ def timeline(curves: Curves, findings: Sequence[Finding], windows: Sequence[Wind
         ("CPU", "%", machine.cpu(usage)),
         ("GPU memory", "GB", machine.gpus(usage, "gpu_memory_used_bytes", 1e9)),
         ("Memory", "GB", machine.memory(usage)),
-        ("Disk", "MB/s", machine.disk(usage)),
-        ("Network", "MB/s", machine.network(usage)),
+        ("Machine's disks", "MB/s", machine.disk(usage)),
+        ("Machine's network", "MB/s", machine.network(usage)),
     ):
         if drawn := machine.traces(usage.x / scale, series, unit):
             keys = "".join(f'  <span style="color:{t["line"]["color"]}">{t["name"]}</span>' for t in drawn[::-1])

@@ -19,7 +19,19 @@ WINDOW = ["worker", "attempt", "window"]
 _EVENTS = ["window", "python_profile", "loader", "threads", "memory"]
 _SUMMED_KINDS = ["operator", "kernel"]
 _KEPT_KINDS = ["collective", "worker_start", "fetch", "collate", "queue_wait", "gc"]
-_KEPT_COLUMNS = [*WINDOW, "step", "kind", "name", "lane", "duration_ms", "cpu_ms", "wait_ms", "overlap_ms", "bytes"]
+_KEPT_COLUMNS = [
+    *WINDOW,
+    "step",
+    "time",
+    "kind",
+    "name",
+    "lane",
+    "duration_ms",
+    "cpu_ms",
+    "wait_ms",
+    "overlap_ms",
+    "bytes",
+]
 _OPERATOR = ["kind", "name", "module", "phase", "shapes"]
 _SUMS = ["duration_ms", "self_ms", "device_ms", "bytes", "calls"]
 
@@ -67,7 +79,7 @@ class Recording:
             seen = operators.group_by(["worker", "attempt", "step"], use_threads=False).aggregate([([], "count_all")])
             counts.update({(r["worker"], r["attempt"], r["step"]): r["count_all"] for r in seen.to_pylist()})
         # A few operators at a window's edge do not make a profiled step.
-        least = statistics.median(counts.values()) / 20 if counts else 0
+        least = statistics.median(counts.values()) / 5 if counts else 0
         steps = sum(count >= least for count in counts.values())
         return to_frame(pa.concat_tables(kept)), to_frame(pa.concat_tables(sums)), steps
 

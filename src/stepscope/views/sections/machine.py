@@ -130,10 +130,8 @@ def _meanwhile(run: Overview, held_up: dict[str, Any]) -> Table | None:
         sums = sorted(((float(seconds[rows].sum()), name) for name, seconds in spent.items()), reverse=True)
         whole = sum(seconds for seconds, _ in sums)
         phases.append(", ".join(f"{name} {s / whole:.0%}" for s, name in sums[:3] if s > 0.05 * whole))
-        by_line: dict[str, float] = {}
-        for function, where, ms in lines[rows[sample]][["function", "where", "ms"]].to_numpy().tolist():
-            by_line[f"{function} ({where})"] = by_line.get(f"{function} ({where})", 0.0) + ms
-        places.append(max(by_line, key=by_line.__getitem__, default=None))
+        by_line = lines[rows[sample]].groupby(["function", "where"])["ms"].sum()
+        places.append("{} ({})".format(*by_line.index[by_line.argmax()]) if len(by_line) else None)
     columns: Cells = {"During": list(held_up), "Phases": phases, "Your dearest line": places}
     return table("What ran meanwhile", columns, names=["Your dearest line"], words=["During", "Phases"])
 
@@ -187,7 +185,8 @@ def _statistics(machines: list[Usage]) -> Table | None:
         },
         names=["Host"],
         words=["Metric"],
-        note="Over the whole job." + f" Unknown: {'; '.join(unknown)}." * bool(unknown),
+        note="From the launch to the end. Disk and network are the whole machine's."
+        + f" Unknown: {'; '.join(unknown)}." * bool(unknown),
     )
 
 

@@ -11,6 +11,7 @@ import pandas as pd
 from stepscope.format.rows import PHASES
 from stepscope.views import wording
 from stepscope.views.charts import pace, style, training
+from stepscope.views.clock import Clock
 from stepscope.views.overview import Overview
 from stepscope.views.sections.section import Section, chart, percentiles, section, tabs
 from stepscope.views.table import Cells, Table, milliseconds, table, worded
@@ -99,16 +100,18 @@ def _slowest(run: Overview, slowest: list[_Slow]) -> Table | None:
             "Times the median": [wording.figure(slow.ms / slow.median_ms) for slow in slowest],
             "Lost in": grown,
             "Worker": [slow.track.worker for slow in slowest] if len(timing.by_worker) > 1 else [],
-            "What ran": [_what_ran(slow, collections, lines) for slow in slowest],
+            "What ran": [_what_ran(slow, timing.clock, collections, lines) for slow in slowest],
         },
         names=["Worker", "What ran"],
         words=["Step", "Lost in"],
     )
 
 
-def _what_ran(slow: _Slow, collections: pd.DataFrame, lines: pd.DataFrame) -> str | None:
+def _what_ran(slow: _Slow, clock: Clock, collections: pd.DataFrame, lines: pd.DataFrame) -> str | None:
     def during(rows: pd.DataFrame) -> pd.DataFrame:
         found = np.flatnonzero(rows["step"].to_numpy() == slow.track["train_step"][slow.row])
+        # An evaluation before the step bears its number too.
+        found = found[clock.seconds(rows["time"].to_numpy()[found]) >= slow.track.end[slow.row] - slow.ms / 1e3]
         keys = zip(rows["worker"].array[found], rows["attempt"].array[found], strict=True)
         return rows.take(found[[key == (slow.track.worker, slow.track.attempt) for key in keys]])
 

@@ -29,6 +29,8 @@ _EXPECTED = {
     "loss inputs": "the loss is written by hand or compiled",
     "data wait": 'no DataLoader fed the training, so time for data counts as "other"',
 }
+# That a job began and did not hang is too little for "No problem found".
+_CLEAR_AT_ANY_STEP = {"stalled_training", "max_initialization_time"}
 
 
 class Verdict(NamedTuple):
@@ -84,7 +86,8 @@ class Overview:
         if not self.steps:
             yet = " yet" if self.status.state == "running" else ""
             return Verdict("unknown", f"No training was seen{yet}, so there is nothing to diagnose.")
-        if not outcomes["clear"] + outcomes["fired"]:
+        judged = {name for name, outcome in self.diagnosis.rules.items() if outcome in ("clear", "fired")}
+        if not told and judged <= _CLEAR_AT_ANY_STEP:
             return Verdict("unknown", "No rule had enough data for a verdict.")
         tally = [f"{wording.count(outcomes['clear'], 'rule')} clear"]
         tally += [

@@ -144,7 +144,20 @@ def smdebug(quick):
     table(*rows)
 
 
-PARTS = {part.__name__: part for part in (steady, sampled, saving, job, reading, depth, smdebug)}
+def windows(quick):
+    import window_cost
+
+    rows = [("A window of 5 steps", "Model", "A step in it, with opening and closing", "A step after it")]
+    cases = [("all", "MLP"), ("all", "GPT"), ("operators", "GPT"), ("python", "GPT"), ("dataloader", "GPT")]
+    for kind, name in cases[: 1 if quick else None]:
+        rounds = window_cost.measure(name, kind, *((2, 1) if quick else (7, 12)))
+        rows.append(
+            (f"`{kind}`", name, *(Figure.of([r[key] for r in rounds]).text("×") for key in ("during", "after")))
+        )
+    table(*rows)
+
+
+PARTS = {part.__name__: part for part in (steady, sampled, saving, job, reading, depth, windows, smdebug)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

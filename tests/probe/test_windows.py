@@ -20,9 +20,11 @@ from torch.utils.data import DataLoader, Dataset
 from torch.utils.data._utils import fetch
 
 from stepscope.format import control
+from stepscope.format.profiling import WindowPlan
 from stepscope.probe import session
 from stepscope.probe.profiling import window
 from stepscope.probe.profiling.python import PythonCollector
+from stepscope.probe.profiling.windows import Order
 from stepscope.probe.torch.profiling import kineto
 from stepscope.probe.torch.profiling.fetching import InLoaderWorker
 from stepscope.store.reader import Store
@@ -323,6 +325,18 @@ def test_a_request_opens_a_window_and_switching_profiling_off_closes_it():
 
     (event,) = events(record(lambda: fit(feed=feed())), "window")
     assert (event["outcome"], event["note"], event["reason"]) == ("stopped", "profiling was switched off", "request")
+
+
+def test_a_job_that_only_predicts_can_be_profiled_on_request():
+    def predicting():
+        model, windows = mlp(), session.current._torch.tracker.profiling.windows
+        with torch.no_grad():
+            for number, (inputs, _) in enumerate(batches(12)):
+                model(inputs)
+                if number == 2:
+                    windows.add(Order(WindowPlan("operators", steps=3), "request"))
+
+    assert outcomes(record(predicting)) == [("operators", "done")]
 
 
 def test_long_garbage_collections_are_recorded_at_any_time():

@@ -99,6 +99,10 @@ class Publisher:
             self.budget.pay(self.steps - 1, seconds, cost, False, steps)
             self._plan_next()
 
+    @property
+    def untrained_batches(self) -> int:
+        return sum(self._batches.values())
+
     def evaluation_wish(self) -> Wish | None:
         """What to save of the batch that begins. Only its end will tell whether it had a loss."""
         return self.wishes.at(("eval", self._batches["eval"]), ("predict", self._batches["predict"]))

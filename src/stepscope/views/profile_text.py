@@ -84,7 +84,8 @@ def _content(
         case "dataloader":
             return loader.summary(recording), [
                 loader.times(recording),
-                own_lines("loader", "Your lines in the workers"),
+                own_lines("loader", "Your lines in the workers")
+                or (None if any(w.kind == "python" for w in recording.windows) else own_lines("windows", "Your lines")),
             ]
         case "collectives":
             return collectives.summary(recording), [collectives.by_call(recording), collectives.by_worker(recording)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import os
 import signal
@@ -18,10 +19,18 @@ def dump_file(folder: RunFolder) -> Path:
     return folder.live / f"{socket.gethostname()}.stacks"
 
 
+def _is_caught_natively() -> bool:
+    """As by a library that is written in Go. Python knows only of its own handlers."""
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        caught = Path("/proc/self/status").read_bytes().partition(b"SigCgt:")[2].split()[0]
+        return bool(int(caught, 16) >> (SIGNAL - 1) & 1)
+    return False
+
+
 class Dumps:
     def __init__(self, folder: RunFolder) -> None:
         self._file: int | None = None
-        if signal.getsignal(SIGNAL) is signal.SIG_DFL:
+        if signal.getsignal(SIGNAL) is signal.SIG_DFL and not _is_caught_natively():
             try:
                 self._file = os.open(dump_file(folder), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
             except OSError:

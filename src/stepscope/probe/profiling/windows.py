@@ -35,6 +35,7 @@ class _Open(NamedTuple):
     order: Order
     window: Window
     collector: Collector
+    untrained_batches: int  # When it opened.
 
 
 class Windows:
@@ -143,7 +144,7 @@ class Windows:
 
     def _start(self, order: Order) -> None:
         window = self._new_window(order)
-        each = self._open[order.plan.kind] = _Open(order, window, Collector())
+        each = self._open[order.plan.kind] = _Open(order, window, Collector(), self._publisher.untrained_batches)
         if order.plan.kind == "python":
             self.pause_ending()
         try:
@@ -158,9 +159,12 @@ class Windows:
         window, plan = each.window, each.order.plan
         window.advance(step)
         steps, seconds = step - window.first_step, time.time() - window.start
+        # A window by time need not sit out an evaluation, and a job that only predicts has no steps to wait for.
+        by_batches = (plan.seconds and plan.steps == 1) or (step == 0 and each.order.reason != "settings")
+        counted = steps + (self._publisher.untrained_batches - each.untrained_batches if by_batches else 0)
         if not self._allowed:
             window.give_up("stopped", "profiling was switched off")
-        elif steps >= plan.steps and seconds >= plan.seconds:
+        elif counted >= plan.steps and seconds >= plan.seconds:
             window.is_over = True
         elif steps >= MOST_STEPS or seconds >= MOST_SECONDS:
             window.give_up("limit", f"it reached the limit of {MOST_STEPS:,} steps or {MOST_SECONDS} seconds")

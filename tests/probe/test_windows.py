@@ -135,6 +135,7 @@ def test_workers_that_are_older_than_the_window_report_their_fetches():
     assert set(spans.query("kind == 'fetch'")["lane"]) == {"loader 0", "loader 1"}
     assert set(spans.query("kind == 'queue_wait'")["lane"]) == {"main"}
     assert stacks.groupby("function")["ms"].sum().idxmax() == "decode"
+    assert {frames[0].partition(" ")[0] for frames in stacks["frames"]} == {"_bootstrap"}  # None of the parent's.
     assert not list(recorded.run.path.glob("live/*.loader"))
 
 

@@ -38,6 +38,12 @@ def test_with_workers_the_blame_goes_to_their_code_and_not_to_the_waiting_loop()
     assert finding.evidence["function_where"] == "data.py:31"
 
 
+def test_in_a_librarys_dataset_the_blame_goes_to_the_librarys_function():
+    frames = ["train (train.py:7)", "fetch (torch/utils/data/_utils/fetch.py:54)", "resize (PIL/Image.py:2300)"]
+    (finding,) = judge([*dataloader(), stack("train", "train.py:7", phase="data", window=0, frames=frames)]).findings
+    assert "mostly in `resize` at PIL/Image.py:2300" in finding.message
+
+
 def test_a_quota_or_other_ranks_leave_fewer_cores():
     for rows in ([SystemRow(0.0, "a", cpu_limit=1.0)], [event("threads", local_ranks=8, intra_op=1, cores=8)]):
         (finding,) = judge([*dataloader(), *rows]).findings

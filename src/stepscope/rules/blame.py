@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stepscope.store.tables import Tables
 
 LEAST_SAMPLES = 5
 LEAST_SHARE = 0.3
 
+_FETCH = "fetch (torch/utils/data/_utils/fetch.py"
 _PLACES = 2048  # For each worker. A script that keeps making new code would otherwise grow the digest.
 
 
@@ -63,6 +64,18 @@ def _function_of(function: str, where: str) -> tuple[str, str]:
     return function, where if function == "<module>" else where.rpartition(":")[0]
 
 
+def _blamed(row: dict[str, Any]) -> tuple[str, str]:
+    """Where a library's dataset makes a batch, the user's own line is only the loop, and the library's says more."""
+    function, where, frames = row["function"] or "", row["where"] or "", row["frames"]
+    if row["phase"] != "data":
+        return function, where
+    fetch = next((place for place, frame in enumerate(frames) if frame.startswith(_FETCH)), None)
+    if fetch is None or f"{function} ({where})" in frames[fetch:]:
+        return function, where
+    function, _, where = frames[-1].removesuffix(")").partition(" (")
+    return function, where
+
+
 class Blame:
     def __init__(self) -> None:
         self._places: dict[tuple[str, int], dict[_Place, tuple[int, float]]] = collections.defaultdict(dict)
@@ -70,7 +83,7 @@ class Blame:
     def observe(self, new: Tables) -> None:
         for row in new.rows("stacks"):
             places = self._places[row["worker"], row["attempt"]]
-            place = _Place(row["lane"] != "main", row["phase"], row["function"] or "", row["where"] or "")
+            place = _Place(row["lane"] != "main", row["phase"], *_blamed(row))
             if len(places) < _PLACES or place in places:
                 samples, ms = places.get(place, (0, 0.0))
                 # A window's row stands for many samples.

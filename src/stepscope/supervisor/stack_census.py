@@ -20,6 +20,7 @@ from stepscope.format.layout import RunFolder
 from stepscope.format.processes import ProcessRecord, read_processes
 from stepscope.probe import callsite
 from stepscope.probe.profiling.dumps import SIGNAL, dump_file
+from stepscope.probe.profiling.stacks import is_process_start
 from stepscope.rules.hangs import Seen
 
 ANSWER_SECONDS = 1.5
@@ -128,7 +129,8 @@ def _by_signal(folder: RunFolder, name: str, process: psutil.Process) -> Seen:
 def parse_dump(name: str, text: str) -> Seen:
     """What `faulthandler` writes: the innermost frame first, with escapes for all but ASCII."""
     frames = [(_unescaped(path), line, _unescaped(function)) for path, line, function in _FRAME.findall(text)]
-    frames = [frame for frame in reversed(frames) if not _OURS.search(frame[0]) and frame[2] != "_stand_in"]
+    start = next((n for n, (path, _, name) in enumerate(frames) if is_process_start(name, path)), len(frames))
+    frames = [frame for frame in frames[start::-1] if not _OURS.search(frame[0]) and frame[2] != "_stand_in"]
     users = [frame for frame in frames if callsite.is_users(frame[0]) and not _STANDARD_LIBRARY.match(frame[0])]
     users = [frame for frame in users if not frame[0].startswith("<")]
     home = f"{Path(users[0][0]).parent}/" if users else "/"

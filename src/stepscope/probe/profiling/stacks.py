@@ -35,13 +35,18 @@ def stack_of(thread: int | None) -> Stack | None:
     places = []
     while frame is not None:
         places.append(_place(frame))
-        frame = frame.f_back
+        frame = None if is_process_start(frame.f_code.co_name, frame.f_code.co_filename) else frame.f_back
     own = next((place for place in places if place[2] == "user"), None)
     frames = [place[1] for place in reversed(places) if place[2] in ("user", "library")]
     if len(frames) > MOST_FRAMES:
         frames[MOST_FRAMES // 2 : 1 - MOST_FRAMES // 2] = ["..."]
     in_probe = any(place[2] == "door" for place in places)
     return Stack(tuple(frames), own and own[0].co_name, own and own[3], in_probe, own and own[4])
+
+
+def is_process_start(function: str, path: str) -> bool:
+    """Above this frame, a forked process has only those that it inherited."""
+    return function == "_bootstrap" and path.endswith("multiprocessing/process.py")
 
 
 def _current_frames() -> dict[int, FrameType]:

@@ -12,7 +12,7 @@ from support.rows import add_worker, step, steps, stored_run
 
 from stepscope.rules.engine import diagnose
 from stepscope.store.reader import Store
-from stepscope.views import terminal
+from stepscope.views import gate, terminal
 from stepscope.views.overview import Overview
 from stepscope.views.summary import summary
 
@@ -98,6 +98,11 @@ def test_check_cuts_no_finding_short(rule, width):
 )
 def test_the_verdict_claims_no_more_than_is_known(rows, ending, verdict):
     assert re.fullmatch(verdict, printed(stored_run("run", *filter(None, [rows]), **ending)).splitlines()[1])
+
+
+def test_a_run_that_merely_did_not_hang_does_not_pass_the_gate():
+    store = Store(stored_run("run", [step(0, None)]).path)
+    assert gate.refusal(Overview(store, diagnose(store)), "error").message.endswith("no rule had enough data.")
 
 
 def test_a_nan_on_one_of_two_workers_is_not_averaged_away():

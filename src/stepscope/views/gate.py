@@ -24,7 +24,7 @@ def refusal(overview: Overview, severity: str) -> Refusal | None:
         why = f"{', '.join(diagnosis.failed)} failed"
     elif not overview.steps:
         why = "no training was seen"
-    elif not {"clear", "fired"} & set(diagnosis.rules.values()):
+    elif not overview.is_judged:
         why = "no rule had enough data"
     elif overview.store.damage:
         why = "the run is damaged"

@@ -69,6 +69,13 @@ class Overview:
             parts.append(wording.count(workers, "worker"))
         return [*parts, wording.duration(self.status.seconds)]
 
+    @property
+    def is_judged(self) -> bool:
+        return any(
+            outcome == "fired" or (outcome == "clear" and name not in _CLEAR_AT_ANY_STEP)
+            for name, outcome in self.diagnosis.rules.items()
+        )
+
     @cached_property
     def verdict(self) -> Verdict:
         counts = collections.Counter(finding.severity for finding in self.diagnosis.findings)
@@ -86,8 +93,7 @@ class Overview:
         if not self.steps:
             yet = " yet" if self.status.state == "running" else ""
             return Verdict("unknown", f"No training was seen{yet}, so there is nothing to diagnose.")
-        judged = {name for name, outcome in self.diagnosis.rules.items() if outcome in ("clear", "fired")}
-        if not told and judged <= _CLEAR_AT_ANY_STEP:
+        if not self.is_judged:
             return Verdict("unknown", "No rule had enough data for a verdict.")
         tally = [f"{wording.count(outcomes['clear'], 'rule')} clear"]
         tally += [

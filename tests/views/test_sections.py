@@ -9,7 +9,7 @@ from support.planted.machine import START
 from support.rows import add_worker, span, stack, step
 
 from stepscope.format.processes import ProcessRecord
-from stepscope.format.rows import SystemRow
+from stepscope.format.rows import PHASES, SystemRow
 from stepscope.rules.engine import Diagnosis
 from stepscope.store.reader import Store
 from stepscope.views.overview import Overview
@@ -223,6 +223,13 @@ def test_a_profiled_run_fills_every_section():
 def test_odd_runs_break_no_section_and_show_no_nan(rows):
     page = render_report(run_of(rows)).partition("<main>")[2].partition("</main>")[0]
     assert not re.findall(r"A fault of stepscope.*|.*\b(?:nan|inf|None)\b[^ ].*", page)
+
+
+def test_steps_without_phase_times_give_no_figures_on_phases_or_cost():
+    untimed = {f"{phase}_ms": None for phase in PHASES}
+    run = run_of([step(n, time=START + n, **untimed) for n in range(5)])
+    assert list(contents.sections_of(run)) == ["time", "loss", "timeline", "gpus", "system"]
+    assert (run.time, run.cost, run.observed) == ("10 ms a step", None, ["steps"])
 
 
 def test_a_fault_in_one_section_costs_only_that_section(monkeypatch):

@@ -145,7 +145,7 @@ class Overview:
     @cached_property
     def time(self) -> str | None:
         timing = self.curves.timing
-        if not timing.is_timed:
+        if not timing.step["duration"] > 0:
             return None
         shares = [
             f"{phase} {share:.0%}"
@@ -158,7 +158,7 @@ class Overview:
     @cached_property
     def cost(self) -> str | None:
         """Our time in the training process, writer thread included."""
-        if not self.steps:
+        if not self.curves.timing.is_timed:
             return None
         steps, workers = self.curves.steps, max(len({record.name for record in self.workers}), 1)
         writing = sum(record.background_cpu_seconds for record in self.workers) / workers
@@ -222,7 +222,8 @@ class Overview:
     def observed(self) -> list[str]:
         seen = {topic: None for record in self.workers for topic in record.observed}
         return [
-            *(["steps", "phase times"] if self.steps else []),
+            *(["steps"] if self.steps else []),
+            *(["phase times"] if self.curves.timing.is_timed else []),
             *seen,
             *(["system"] if len(self.curves.usage) else []),
         ]

@@ -91,7 +91,8 @@ class Timing:
 
     @property
     def is_timed(self) -> bool:
-        return self.step["duration"] > 0
+        """A run that smdebug wrote has the times of its saves, but no phases."""
+        return self.step["duration"] > 0 and any(self.step[phase] > 0 for phase in PHASES)
 
     @cached_property
     def side_by_side(self) -> int:

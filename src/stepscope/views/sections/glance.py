@@ -20,7 +20,7 @@ from stepscope.views.usage import known
 def glance(run: Overview) -> Section:
     timing = run.curves.timing
     if not timing.is_timed:
-        hint = "No training step was timed, so this report has nothing on steps, operators or data loading."
+        hint = "No training step was timed, so this report has nothing on phases, operators or data loading."
         return section([_span(run)], [_tiles(run)], hint)
     step = {p: (share, wording.duration(timing.step[p] / 1e3), style.PHASE_COLOURS[p]) for p, share in run.phase_shares}
     ours = timing.step["stepscope"]
@@ -85,7 +85,7 @@ def _span(run: Overview) -> str:
 def timeline(run: Overview) -> Section:
     figure = timeline_chart(run.curves, run.diagnosis.findings, run.recording.windows)
     if figure is None:
-        return Section(hint="The job ended before anything was sampled.")
+        return Section(hint="There are neither phase times nor system samples to draw.")
     note = "Drag to zoom, and double-click to go back."
     if len(run.curves.machines) > 1:
         note += f" The system metrics are those of {run.curves.usage.host}."

@@ -22,6 +22,7 @@ from stepscope.format.layout import RunFolder
 from stepscope.format.tensor_file import Block, Entry, TensorFile
 from stepscope.probe.faults import contained
 from stepscope.probe.summaries import Summary
+from stepscope.probe.unprofiled import hide_this_thread
 from stepscope.probe.values import number
 
 if TYPE_CHECKING:
@@ -110,6 +111,7 @@ class Vault:
             self._thread.join()
 
     def _work(self) -> None:
+        hide_this_thread()
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._queue or self._closing)

@@ -16,6 +16,7 @@ from stepscope.format.layout import Manifest, RunFolder
 from stepscope.format.processes import HEARTBEAT_SECONDS, ProcessRecord
 from stepscope.format.rows import Row
 from stepscope.probe.faults import Faults, contained, say
+from stepscope.probe.unprofiled import hide_this_thread
 
 FLUSH_SECONDS = 0.4
 CLOSE_SECONDS = 3.0
@@ -80,6 +81,7 @@ class Writer:
                 say(f"the disk under {self._folder} does not answer, so the end of the run is missing.")
 
     def _work(self) -> None:
+        hide_this_thread()
         closing = False
         while not closing:
             closing = self._closing.wait(FLUSH_SECONDS)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from stepscope.format.rows import StackRow
 from stepscope.probe.profiling.stacks import Stack, stack_of
+from stepscope.probe.unprofiled import hide_this_thread
 
 SAMPLE_SECONDS = 0.004
 
@@ -29,9 +30,13 @@ class StackSamples:
         self._sampled = threading.get_ident()
         self._seen: dict[Sample, list[float]] = {}  # When it was first seen, and for how long.
         self._stopped = False
-        threading.Thread(target=self._work, name="stepscope-sampler", daemon=True).start()
+        hidden = threading.Event()
+        threading.Thread(target=self._work, args=(hidden,), name="stepscope-sampler", daemon=True).start()
+        hidden.wait(1.0)
 
-    def _work(self) -> None:
+    def _work(self, hidden: threading.Event) -> None:
+        hide_this_thread()
+        hidden.set()
         last = time.perf_counter()
         while not self._stopped:
             time.sleep(SAMPLE_SECONDS)

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from stepscope.probe.profiling.traces import MODULE_MARK, Event, Trace
+from stepscope.probe.profiling.traces import Event, Trace
+from stepscope.probe.profiling.window import MODULE_MARK
 
 STREAM = "device 0 stream 7"
 PHASES = [("forward", 0, 2, 5), ("stepscope", 2, 3, 5), ("backward", 3, 6, 5), ("communication", 6, 9, 5)]

@@ -122,7 +122,7 @@ class Session:
 
     def before_fork(self) -> None:
         if self._torch is not None:
-            self._torch.tracker.profiling.tracer.before_fork()
+            self._torch.tracker.profiling.before_fork()
 
     @contained("forked processes")
     def restart_in_child(self) -> None:

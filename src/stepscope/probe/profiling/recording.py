@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from stepscope.probe.callsite import hide_frames
 from stepscope.probe.imports import ImportWatch
-from stepscope.probe.profiling import profilers
 from stepscope.probe.profiling.stack_samples import Position, StackSamples
 from stepscope.probe.replacements import Function, Replacements
 
@@ -22,6 +21,9 @@ since_start: Recording | None = None
 
 class Recording:
     def __init__(self, profiler: str, timer: str, position: Callable[[], Position]) -> None:
+        from stepscope.probe.profiling import profilers  # Late, since most runs need none.
+
+        self._unavailable = profilers.Unavailable
         self.start = time.time()
         self.trouble: tuple[str, str] | None = None  # An outcome, and why.
         self._running = False
@@ -60,7 +62,7 @@ class Recording:
         try:
             if self.trouble is None:
                 self._profiler.start()
-        except profilers.Unavailable as why:
+        except self._unavailable as why:
             self.trouble = why.outcome, str(why)
 
     def pause(self) -> None:

@@ -11,9 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepscope.format.rows import SpanRow
-from stepscope.probe.profiling.window import OUR_MARK, Window
-
-MODULE_MARK = "module: "
+from stepscope.probe.profiling.window import MODULE_MARK, OUR_MARK, Window
 
 _BACKWARD_NODE = "autograd::engine::evaluate_function: "
 _BACK_END_CALL = re.compile(r"(?:gloo|nccl|mpi|ucc|xccl|hccl):(\w+)")

@@ -14,6 +14,7 @@ from stepscope.probe.recorder import Recorder
 
 MOST_ROWS = 100_000
 MOST_FILE_BYTES = 50_000_000
+MODULE_MARK = "module: "
 OUR_MARK = "stepscope"  # Names a range in a trace whose operators are ours.
 
 

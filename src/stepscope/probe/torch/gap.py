@@ -27,7 +27,7 @@ class Gap(TorchFunctionMode):
         self.listener: Listener | None = None
         self.is_open = False
         self.allowed = True
-        self.is_profiled = False  # The listener's operators must be told from the script's.
+        self.is_profiled = False  # An operator trace is on, in which the listener's must be told from the script's.
         self._inside = 0
         # Modes belong to a thread. Only the main one is sure to come back, so that we can close the gap.
         self._thread = threading.main_thread().ident

@@ -6,13 +6,12 @@ PyTorch reseeds the global generators in its workers, but knows nothing of these
 from __future__ import annotations
 
 import random
+import sys
 from types import CodeType, FunctionType
 from typing import Any
 
-import numpy as np
 import torch
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _ENTRIES = ("__getitem__", "__getitems__", "__iter__", "__call__", "forward")
 _RESEEDING = {
     "get_worker_info",
@@ -51,7 +50,9 @@ def shared_generator(owner: Any, path: str = "dataset", depth: int = 4) -> str |
 
 
 def _is_generator(value: object) -> bool:
-    return isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom)
+    numpy = sys.modules.get("numpy.random")  # Slow to import, and without it there is none of its kind.
+    kinds = (random.Random, torch.Generator, *((numpy.Generator, numpy.RandomState) if numpy else ()))
+    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
 
 
 def _methods(kind: type) -> list[FunctionType]:

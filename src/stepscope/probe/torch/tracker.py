@@ -131,7 +131,7 @@ class Tracker:
         self._begin()
         call = self._forward.begin(layer, module, args, kwargs)
         self._in_forward, self.listener = True, self._forward.activations
-        if self.profiling.tracer.marks_modules:
+        if context.gap.is_profiled:
             self.listener = self._marks = ModuleMarks(context, layer, self._forward.activations)
         if self._windows.ending is not None and call.grad and module.training:
             self._windows.pause_ending()

@@ -4,31 +4,33 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from stepscope.probe.faults import contained
-from stepscope.probe.profiling.python import PythonCollector
 from stepscope.probe.profiling.sentry import Sentry
 from stepscope.probe.profiling.window import Collector
 from stepscope.probe.profiling.windows import Windows
 from stepscope.probe.torch.clock import Clock
 from stepscope.probe.torch.communication import Communication
 from stepscope.probe.torch.context import Context
-from stepscope.probe.torch.profiling.loading import LoaderCollector
 from stepscope.probe.torch.profiling.memory import MemoryCollector
 from stepscope.probe.torch.profiling.rivals import Rivals
-from stepscope.probe.torch.profiling.tracer import TraceCollector, Tracer
+
+if TYPE_CHECKING:
+    from stepscope.probe.torch.profiling.tracer import Tracer
 
 
 class Profiling:
     def __init__(self, context: Context, clock: Clock, communication: Communication, rivals: Rivals) -> None:
         self.faults = context.faults
-        self.tracer = Tracer(context, communication, rivals)
+        self.tracer: Tracer | None = None
+        self._rivals = rivals
         self.loader_launches: collections.deque[float] = collections.deque(maxlen=16)
         makers: dict[str, Callable[[], Collector]] = {
-            "operators": lambda: TraceCollector(self.tracer),
-            "collectives": lambda: TraceCollector(self.tracer),
-            "python": lambda: PythonCollector(clock.position),
-            "dataloader": lambda: LoaderCollector(clock.position, self.loader_launches),
+            "operators": self._trace,
+            "collectives": self._trace,
+            "python": self._python,
+            "dataloader": self._loader,
             "memory": lambda: MemoryCollector(context.memory),
         }
         self.windows = Windows(context.recorder, context.timeline, context.publisher, makers)
@@ -36,6 +38,23 @@ class Profiling:
         self._clock = clock
         self._communication = communication
         self._sentry: Sentry | None = None
+
+    # Most runs open no window, so these are imported late.
+    def _trace(self) -> Collector:
+        from stepscope.probe.torch.profiling.tracer import TraceCollector, Tracer
+
+        self.tracer = self.tracer or Tracer(self._context, self._communication, self._rivals)
+        return TraceCollector(self.tracer)
+
+    def _python(self) -> Collector:
+        from stepscope.probe.profiling.python import PythonCollector
+
+        return PythonCollector(self._clock.position)
+
+    def _loader(self) -> Collector:
+        from stepscope.probe.torch.profiling.loading import LoaderCollector
+
+        return LoaderCollector(self._clock.position, self.loader_launches)
 
     @contained("profiling")
     def begin_training(self) -> None:
@@ -45,11 +64,17 @@ class Profiling:
 
     def turn(self) -> None:
         self.windows.turn()
+        if self.tracer is None:
+            return
         try:
             self.tracer.settle()
         except Exception as error:
             for window in self.tracer.windows:
                 self.windows.fail(window, error)
+
+    def before_fork(self) -> None:
+        if self.tracer is not None:
+            self.tracer.before_fork()
 
     def finish(self) -> None:
         if self._sentry is not None:

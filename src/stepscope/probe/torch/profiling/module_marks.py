@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch._C._profiler import _RecordFunctionFast
 
-from stepscope.probe.profiling.traces import MODULE_MARK
+from stepscope.probe.profiling.window import MODULE_MARK
 from stepscope.probe.torch.activations import Activations
 from stepscope.probe.torch.context import Context
 from stepscope.probe.torch.doors import door

@@ -29,7 +29,6 @@ class Tracer:
     def __init__(self, context: Context, communication: Communication, rivals: Rivals) -> None:
         self.faults = context.faults
         self.windows: list[Window] = []
-        self.marks_modules = False
         self._context = context
         self._communication = communication
         self._rivals = rivals
@@ -70,8 +69,7 @@ class Tracer:
             self._idle.clear()
             self._thread, self._native_thread = threading.get_ident(), threading.get_native_id()
             self._session, self._started = kineto.Session(scopes, device), time.time()
-            self.marks_modules = any(window.plan.kind == "operators" for window in self.windows)
-            self._context.gap.is_profiled = self.marks_modules
+            self._context.gap.is_profiled = any(window.plan.kind == "operators" for window in self.windows)
             self._communication.follow(scopes >= kineto.LABELS)
 
     def _is_full(self) -> bool:
@@ -93,7 +91,7 @@ class Tracer:
             torch._C._autograd._enable_record_function(not muted)
 
     def _stop(self) -> None:
-        session, self._session, self.marks_modules = self._session, None, False
+        session, self._session = self._session, None
         self._context.gap.is_profiled = False
         if session is None:
             return

@@ -98,7 +98,7 @@ def saliency(trial):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--photo", choices=["china.jpg", "flower.jpg"], default="flower.jpg")
+    parser.add_argument("--photo", choices=["china.jpg", "flower.jpg"], default="china.jpg")
     parser.add_argument("--out", type=Path, default=Path("saliency"), help="a new folder")
     arguments = parser.parse_args()
     if arguments.out.exists():

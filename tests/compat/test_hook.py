@@ -264,7 +264,14 @@ def test_exporting_and_tracing_make_no_step_and_leave_nothing_in_the_graph():
     for strict in (False, True):
         assert "stepscope" not in str(torch.export.export(model, batch()[:1], strict=strict).graph)
     torch.vmap(model)(batch()[0])
+    torch.jit.script(model)(batch()[0])
     assert (hook.step, hook.faults.disabled) == (-1, {})
+
+
+def test_a_scripted_model_is_warned_of(capfd):
+    hook, model, loss = hooked(torch.jit.script(MLP()))
+    train(model, loss, 1)
+    assert (closed(hook).steps(), "cannot watch a" in capfd.readouterr().err) == ([], True)
 
 
 def test_each_scalar_is_kept_under_its_own_step_and_mode():

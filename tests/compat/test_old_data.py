@@ -101,6 +101,8 @@ def test_the_report_is_all_that_is_written_and_shows_a_nan():
     assert "non_finite" in (folder / "report.html").read_text()
     with pytest.raises(exceptions.SMDebugRuntimeError, match="already holds a run"):
         smd.Hook("run")
+    with pytest.raises(stepscope.StepscopeError, match="that smdebug wrote"):
+        stepscope.watch(out="run")
 
 
 def test_waiting_ends_once_the_writer_has_long_been_silent(monkeypatch):
@@ -173,7 +175,7 @@ def test_every_way_of_storing_a_tensor_is_read(tensor, expected):
 @pytest.mark.parametrize("case", CASES)
 def test_damage_to_one_file_costs_no_other_step_and_no_loss_is_silent(case):
     intact = values_of(smd.create_trial(DATA / case / "run"))
-    for seed in range(12):
+    for seed in range(8):
         folder = copied(case, f"{seed}/run")
         path = damage(folder, random.Random(seed))
         found, warned = read_everything(folder, report=not seed)

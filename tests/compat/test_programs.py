@@ -213,6 +213,22 @@ def test_a_subclass_saves_the_first_training_step_and_each_validation_batch():
     np.testing.assert_array_equal(trial.tensor("gradient/image").value(3, modes.EVAL), images[1].grad)
 
 
+def test_a_spawned_child_imports_smdebug_after_its_parents_install():
+    source = """
+    import multiprocessing
+
+    def child():
+        from smdebug.core.modes import ModeKeys
+        print(ModeKeys.__module__)
+
+    if __name__ == "__main__":
+        import stepscope
+        stepscope.compat.install()
+        multiprocessing.get_context("spawn").Process(target=child).start()
+    """
+    assert python(write("spawn.py", source)).stdout == "stepscope.compat.smdebug.core.modes\n"
+
+
 def test_ranks_that_each_clear_the_folder_and_end_together_lose_nothing():
     source = """
     import os, shutil, stepscope, torch

@@ -196,6 +196,16 @@ def test_a_smdebug_rule_is_a_rule_of_ours_and_never_waits():
             settings(parameters)
 
 
+def test_a_smdebug_rule_that_finds_no_tensors_has_no_data():
+    recorded(include_collections=[])
+    source = RULE.replace(
+        'self.req_tensors.add(self.base_trial.tensor_names(collection="losses")[0], [step, step + self.ahead])', "pass"
+    )
+    chosen = settings("threshold = 0")
+    write("rules.py", source.replace("self.req_tensors.get()[0].value(step) > self.threshold", "False"))
+    assert diagnose(Store("run"), chosen).rules["large_loss"] == "no_data"
+
+
 def test_under_stepscope_run_the_import_works_a_rule_stops_the_job_and_both_runs_open_as_trials():
     settings("threshold = 50")
     source = """

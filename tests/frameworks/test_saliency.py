@@ -10,20 +10,20 @@ from support.needs import ROOT
 
 NEEDS = ["huggingface_hub", "PIL"]
 
-DAISY = 985
+BELL_COTE = 442  # The nearest that ImageNet has to the pagoda.
 
 
 def test_the_trials_saliency_map_is_autograds():
     script = ROOT / "examples/saliency.py"
     done = python(script, "--out", "out", env={"HF_HUB_OFFLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"})
     assert done.returncode == 0, done.stderr
-    assert f"class {DAISY}." in done.stdout and Path("out/map.png").stat().st_size
+    assert f"class {BELL_COTE}." in done.stdout and Path("out/map.png").stat().st_size
 
     example = runpy.run_path(str(script))  # The weights are in the cache by now.
-    model, image = example["pretrained"](), example["photograph"]("flower.jpg")[1].requires_grad_()
+    model, image = example["pretrained"](), example["photograph"]("china.jpg")[1].requires_grad_()
     features = []
     model.layer4.register_forward_hook(lambda module, inputs, output: features.append(output))
-    of_image, of_features = torch.autograd.grad(model(image)[0, DAISY], (image, *features))
+    of_image, of_features = torch.autograd.grad(model(image)[0, BELL_COTE], (image, *features))
     trial = example["smd"].create_trial("out/run")
     assert of_image.abs().max() > 0
     np.testing.assert_array_equal(example["saliency"](trial), of_image[0].abs().amax(0))

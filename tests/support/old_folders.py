@@ -9,6 +9,8 @@ import time
 import warnings
 from pathlib import Path
 
+import numpy as np
+
 import stepscope
 from stepscope.compat.smdebug.exceptions import SMDebugError
 from stepscope.compat.smdebug.trials import create_trial
@@ -97,8 +99,8 @@ def values_of(trial):
                 try:
                     parts["value"] = tensor.value(step, worker=worker)
                 except SMDebugError:
-                    parts["shape"] = None if parts else tensor.shape(step, worker=worker)
-                found[name, step, worker] = repr(parts)
+                    parts["shape"] = () if parts else tensor.shape(step, worker=worker)
+                found[name, step, worker] = {part: np.asarray(value).tobytes() for part, value in parts.items()}
     return found
 
 

@@ -1,6 +1,7 @@
 """Programs that were written for other tools. `docs/migrating.md` says how to run them."""
 
 # This file is loaded at the start of every process under `stepscope run`, so it imports nothing until asked.
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -15,7 +16,13 @@ _PACKAGES = ("smdebug",)
 
 
 def install() -> None:
-    """Make `import smdebug` give stepscope's, in this process, even where the original is installed."""
+    """Make `import smdebug` give stepscope's, even where the original is installed, and in spawned children."""
+    _alias()
+    if (folder := os.path.join(os.path.dirname(__file__), "path")) not in sys.path:
+        sys.path.insert(1, folder)
+
+
+def _alias() -> None:
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in _PACKAGES and not getattr(module, "__name__", "").startswith(__name__):
             del sys.modules[name]

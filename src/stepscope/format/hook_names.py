@@ -9,6 +9,8 @@ from typing import NamedTuple
 LOSS_REGEX = "[Ll]oss_(?!input).*output"
 GRADIENT_PREFIX = "gradient/"
 SCALAR_PREFIX = "scalar/"
+END_MARKER = "training_job_end.ts"
+SIGNS_OF_AN_OLD_FOLDER = (END_MARKER, "claim.smd", "collections/000000000")
 
 _NUMBERED = re.compile(r"(.*)_(input|output)_(\d{1,9})", re.DOTALL)
 _PARAMETER = re.compile(r"([A-Z][A-Za-z0-9]*|\w+?(?=_.*(?:weight|bias)$))_([^/]+)")
@@ -50,6 +52,15 @@ def unwrapped(path: str) -> str:
     return _WRAPPERS.sub("", path)
 
 
-def takes_statistics(saved_before: int) -> bool:
-    """The first 64 saved training steps do, and then ever fewer, down to one in 64."""
-    return not saved_before % (1 << min(max(saved_before.bit_length() - 6, 0), 6))
+class Sampling:
+    """Which saved training steps get statistics: all at first, and then ever fewer, down to one step in 64."""
+
+    def __init__(self) -> None:
+        self._count = self._next = 0
+
+    def takes(self, step: int) -> bool:
+        if step < self._next:
+            return False
+        self._count += 1
+        self._next = step + min(1 + self._count // 4, 64)
+        return True

@@ -14,6 +14,7 @@ from pathlib import Path
 import stepscope
 from stepscope.format.errors import StepscopeError, reason
 from stepscope.format.files import claim_file, strict_json
+from stepscope.format.hook_names import SIGNS_OF_AN_OLD_FOLDER
 from stepscope.format.masking import mask_command
 from stepscope.format.settings import Settings
 
@@ -116,6 +117,8 @@ def create_run(out: str | os.PathLike[str] | None, manifest: Manifest) -> RunFol
     folder = RunFolder(out)
     if folder.path.exists() and not folder.path.is_dir():
         raise StepscopeError(f"{folder} is a file. Choose a folder for the run.")
+    if any((folder.path / sign).exists() for sign in SIGNS_OF_AN_OLD_FOLDER):
+        raise StepscopeError(f"{folder} holds a run that smdebug wrote. Choose another folder.")
     if not folder.manifest.exists():
         for path in (folder.workers, folder.live, folder.tables, folder.tensors, folder.findings, folder.report):
             if path.exists():

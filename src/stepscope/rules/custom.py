@@ -58,7 +58,7 @@ def _execute(path: str, source: bytes) -> ModuleType:
 
 def _load(load: Callable[[], object], origin: str, path: str | None, seconds: float) -> list[type[Rule]]:
     if "smdebug" not in sys.modules:  # A rule may have been written for it.
-        compat.install()
+        compat._alias()
     loaded = call_within(load, _LOADING_FACTOR * seconds)
     if isinstance(loaded, BaseException):
         lines = [frame.lineno for frame in traceback.extract_tb(loaded.__traceback__) if frame.filename == path]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from numbers import Integral
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -124,5 +125,5 @@ def load(path: Any, entry: Entry, places: dict[str, Place]) -> NDArray[Any]:
         dense = np.zeros(entry.shape, values.dtype)
         dense[tuple(block(f"{entry.key}:indices", "int64"))] = values
     except (OSError, ValueError, IndexError) as error:
-        raise StepscopeError(f"cannot read {shortest(path)}: {reason(error)}. Choose another step.") from None
+        raise StepscopeError(f"cannot read {shortest(Path(path))}: {reason(error)}. Choose another step.") from None
     return dense

@@ -14,11 +14,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stepscope.format.errors import reason
-from stepscope.format.hook_names import SCALAR_PREFIX
+from stepscope.format.hook_names import END_MARKER, SCALAR_PREFIX, SIGNS_OF_AN_OLD_FOLDER
 from stepscope.store.smdebug import records
 from stepscope.store.smdebug.records import MODES, Buffer, Record
 
-_END_MARKER = "training_job_end.ts"
 _REDUCTION = re.compile(r"smdebug/reductions/((?:abs_)?(?:min|max|mean|std|variance|sum|prod|l1|l2))/(.+)", re.DOTALL)
 _STEP_FILE = re.compile(r"([0-9]{12})_(.+)\.(json|tfevents)(\.tmp)?")
 _LIMIT = 1 << 53
@@ -30,9 +29,8 @@ _MALFORMED = (OSError, ValueError, LookupError, TypeError, AttributeError, Recur
 def is_old_folder(path: Path) -> bool:
     if os.path.exists(path / "run.json"):
         return False
-    signs = ("collections/000000000", _END_MARKER, "claim.smd")
     indexed = any(name.isdecimal() and len(name) == 9 for name in _listing(path / "index"))
-    return indexed or any(os.path.exists(path / sign) for sign in signs)
+    return indexed or any(os.path.exists(path / sign) for sign in SIGNS_OF_AN_OLD_FOLDER)
 
 
 def patience_seconds() -> float:
@@ -77,7 +75,7 @@ class OldFolder:
     def refresh(self) -> None:
         if self.ended:
             return
-        self.ended = os.path.exists(self.path / _END_MARKER)  # Asked first, so that no step is missed.
+        self.ended = os.path.exists(self.path / END_MARKER)  # Asked first, so that no step is missed.
         self._read_collections()
         for group in _listing(self.path / "index"):
             for name in _listing(self.path / "index" / group):

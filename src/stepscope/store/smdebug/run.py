@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 import stepscope
 from stepscope.format.errors import StepscopeError
-from stepscope.format.hook_names import SCALAR_PREFIX, Origin, origin_of, takes_statistics
+from stepscope.format.hook_names import SCALAR_PREFIX, Origin, Sampling, origin_of
 from stepscope.format.layout import FORMAT_VERSION, Manifest, RunFolder
 from stepscope.format.processes import ProcessRecord
 from stepscope.format.settings import Settings
@@ -164,14 +164,12 @@ class OldRun:
 
     def _stats(self) -> list[dict[str, Any]]:
         rows = []
-        counts: collections.Counter[str] = collections.Counter()
+        samplings: dict[str, Sampling] = collections.defaultdict(Sampling)
         for placed in self._placed.values():
             origins = {name: origin_of(split_reduction(name)[0], placed.model) for name in placed.saved.starts}
             origins = {name: o for name, o in origins.items() if o.kind in _MEASURED and o.name != "output"}
-            if placed.mode == "train" and origins:
-                counts[placed.worker] += 1
-                if takes_statistics(counts[placed.worker] - 1):
-                    rows += self._stats_of(placed, origins)
+            if placed.mode == "train" and origins and samplings[placed.worker].takes(placed.step):
+                rows += self._stats_of(placed, origins)
         return rows
 
     def _stats_of(self, placed: _Placed, origins: dict[str, Origin]) -> list[dict[str, Any]]:

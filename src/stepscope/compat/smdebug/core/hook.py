@@ -30,7 +30,7 @@ from stepscope.compat.smdebug.core.state_store import State, StateStore
 from stepscope.compat.smdebug.core.tensorboard import TensorBoard
 from stepscope.compat.smdebug.exceptions import SMDebugRuntimeError, SMDebugTypeError, SMDebugValueError
 from stepscope.format.errors import reason
-from stepscope.format.hook_names import SCALAR_PREFIX, Origin, origin_of, takes_statistics
+from stepscope.format.hook_names import SCALAR_PREFIX, Origin, Sampling, origin_of
 from stepscope.format.tensor_file import Block
 from stepscope.probe.callsite import user_line
 from stepscope.probe.faults import contained
@@ -104,7 +104,7 @@ class BaseHook:
         self._span: Span | None = None
         self._moment: Moment | None = None
         self._is_due = False
-        self._saved_training_steps = 0
+        self._sampling = Sampling()
         self._first_step = self.step + 1
         self._indices: dict[tuple[str, str], int] = {}
         self._waiting_scalars: list[tuple[str, NDArray[Any], float]] = []
@@ -315,8 +315,7 @@ class BaseHook:
             self._is_due = self._prepared().begin(self.mode, mode_step) and not self.dry_run
             self._span, self._moment = span, Moment(self.step, self.mode, mode_step, self._is_due)
             if self._is_due and not span.moments and span.mode == "train":
-                span.sampled = takes_statistics(self._saved_training_steps)
-                self._saved_training_steps += 1
+                span.sampled = self._sampling.takes(mode_step)
             span.moments.append(self._moment)
             span.ours += time.perf_counter() - started
             if self._waiting_scalars:

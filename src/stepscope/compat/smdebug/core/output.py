@@ -16,6 +16,7 @@ from stepscope.compat.smdebug.core.spans import Span
 from stepscope.compat.smdebug.exceptions import SMDebugRuntimeError
 from stepscope.format import tensor_file
 from stepscope.format.errors import StepscopeError, reason
+from stepscope.format.hook_names import SIGNS_OF_AN_OLD_FOLDER
 from stepscope.format.layout import Manifest, RunFolder
 from stepscope.format.processes import read_processes
 from stepscope.format.saving import Selection
@@ -27,8 +28,6 @@ from stepscope.probe.summaries import stat_rows
 from stepscope.probe.vault import QUEUE_BYTES
 from stepscope.probe.wishes import Wish
 from stepscope.probe.writer import QUEUE_ROWS
-
-_SIGNS_OF_SMDEBUG = ("training_job_end.ts", "claim.smd", "collections/000000000")
 
 _latest: weakref.WeakValueDictionary[str, Output] = weakref.WeakValueDictionary()
 
@@ -77,7 +76,11 @@ class Output:
         own = [record for record in records if self._rank is None or record.name == f"rank{self._rank}"]
         is_finished = bool(own) and own[-1].ended is not None and own[-1].exception is None
         is_foreign = any(record.role == "launcher" for record in records)
-        if is_foreign or (is_finished and not resumes) or any((folder.path / s).exists() for s in _SIGNS_OF_SMDEBUG):
+        if (
+            is_foreign
+            or (is_finished and not resumes)
+            or any((folder.path / s).exists() for s in SIGNS_OF_AN_OLD_FOLDER)
+        ):
             raise SMDebugRuntimeError(f"{folder} already holds a run. Choose another out_dir, or delete that one.")
         if earlier is not None:  # Such as a notebook's cell that is run again.
             earlier.retire()

@@ -67,7 +67,9 @@ class Tensor:
         return self._read(self._parts(step_num, mode, worker), "", step_num, mode)
 
     def values(self, mode: ModeKeys = GLOBAL, worker: str | None = None) -> dict[int, NDArray[Any]]:
-        return {step: self.value(step, mode, worker) for step in self.steps(mode)}
+        steps, history, index = self.steps(mode), self._history(), self.trial._index
+        found = (self._of(history[index.globals[mode][step] if mode is not GLOBAL else step], worker) for step in steps)
+        return {step: self._read(parts, "", step, mode) for step, parts in zip(steps, found)}
 
     def shape(self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None) -> tuple[int, ...]:
         parts = self._parts(step_num, mode, worker)
@@ -117,8 +119,12 @@ class Tensor:
             if state is StepState.AVAILABLE:
                 raise TensorUnavailableForStep(self.name, step, mode)
             raise (StepUnavailable if state is StepState.UNAVAILABLE else StepNotYetAvailable)(step, mode)
+        return self._of(by_worker, worker)
+
+    def _of(self, by_worker: dict[str, Parts], worker: str | None) -> Parts:
         if worker is not None and worker not in by_worker:
             raise InvalidWorker(worker)
+        self.trial._lookups += 1
         return by_worker[worker or min(by_worker)]
 
     def _read(self, parts: Parts, part: str, step: int, mode: ModeKeys) -> NDArray[Any]:

@@ -51,7 +51,7 @@ class Hook(BaseHook):
         super().__init__(*args, **kwargs)
         recorder = self._output.recorder
         recorder.record.about = {**recorder.record.about, "torch": str(torch.__version__)}
-        recorder.missed("the loop", "a smdebug hook sees only modules. `stepscope run` sees optimizers and loaders too")
+        recorder.missed("optimizers and loaders", "a smdebug hook sees only modules. `stepscope run` sees these too")
 
     vars(__init__)["__wrapped__"] = BaseHook.__init__  # For `help` and `inspect.signature`.
 
@@ -145,7 +145,7 @@ class Hook(BaseHook):
 
     @contained(RECORDING)
     def _register(self, root: nn.Module, named: dict[nn.Module, str]) -> None:
-        model, compiled = root._get_name(), vars(root)["_modules"].get("_orig_mod")
+        model, compiled = root._get_name(), dict(root.named_children()).get("_orig_mod")
         carrier = root if compiled is None or root._forward_hooks is not compiled._forward_hooks else compiled
         for module, name in named.items():
             self._name(module, name)

@@ -79,6 +79,13 @@ class Tap:
         for hooks in (getattr(module, name), getattr(module, f"{name}_with_kwargs")):
             vars(hooks).setdefault("_ours", set()).add(key)
             vars(hooks)["__reduce_ex__"] = functools.partial(_without_ours, weakref.ref(hooks))
+            vars(hooks)["values"] = functools.partial(_others, weakref.ref(hooks))
+
+
+def _others(reference: weakref.ref[Any]) -> list[Any]:
+    """TorchScript compiles the `values` of a dict of hooks, while a call goes by its `items`."""
+    hooks: Any = reference()
+    return [hook for key, hook in hooks.items() if key not in hooks._ours]
 
 
 def _without_ours(reference: weakref.ref[Any], protocol: int) -> tuple[Any, ...]:

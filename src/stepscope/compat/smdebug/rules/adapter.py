@@ -67,12 +67,14 @@ class _Adapter(Rule):
     def _catch_up(self, trial: Trial, rule: TheirRule) -> None:
         for other in getattr(rule, "other_trials", None) or ():
             other.maybe_refresh()
-        steps = trial.steps()
+        trial.maybe_refresh()
+        steps = trial._index.listed[ModeKeys.GLOBAL]
         for step in steps[bisect.bisect_left(steps, self._next) :]:
             note_progress()
             try:
+                lookups = trial._lookups
                 rule.invoke(step)
-                self._judged += 1
+                self._judged += trial._lookups > lookups  # A loop over no tensors has judged nothing.
             except (*PASSED_OVER, NoMoreData):
                 pass
             except StepNotYetAvailable:

@@ -89,10 +89,11 @@ class Index:
             mode, mode_step = self.moments.setdefault(step, (_MODES[name], mode_step))
             if mode is not ModeKeys.GLOBAL:
                 self.globals.setdefault(mode, {}).setdefault(mode_step, step)
-            writers = self._writers[step]
-            writers.add(worker)
-            if len(writers) >= self.source.num_workers and step > self.last_complete:
-                self.last_complete = step
+            if step > self.last_complete:
+                self._writers[step].add(worker)
+                if len(self._writers[step]) >= self.source.num_workers:
+                    self.last_complete = step
+                    del self._writers[step]
             if due:
                 _insert(self.listed[ModeKeys.GLOBAL], step)
                 _insert(self.listed[mode], mode_step)

@@ -108,7 +108,7 @@ class ProbedRun(Source):
         self._latest_file[file.worker, file.attempt, file.mode] = file.step
         relative = f"tensors/{file.path.parent.name}/{file.path.name}"
         try:
-            entries = self._header(file.path)[0]
+            entries = self._header(relative)[0]
         except (OSError, ValueError) as error:
             self.store.damage[f"{relative} was skipped ({reason(error)})"] = None
             return

@@ -7,7 +7,6 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -28,6 +27,8 @@ from stepscope.store.smdebug.folder import OldFolder, OldStep, split_reduction
 from stepscope.store.tensors import load
 
 _LATE_WORKER_SECONDS = 10.0
+
+_Header = tuple[dict[str, tensor_file.Entry], dict[str, tensor_file.Place]]
 
 
 class Kept(NamedTuple):
@@ -55,7 +56,8 @@ class Source(ABC):
         self.num_workers = 1
         self.ended = False
         self.death: str | None = None  # Why no more steps will come, if the writer did not end in order.
-        self._header = functools.lru_cache(maxsize=64)(_header)
+        self._headers: dict[str, _Header] = {}  # By file.
+        self._parsed: dict[bytes, _Header] = {}
 
     @abstractmethod
     def new_rows(self) -> Iterator[pa.Table | Restart]:
@@ -69,13 +71,24 @@ class Source(ABC):
         if kept.file is None or kept.key is None:
             return np.array(kept.value, _dtype(kept.dtype)).reshape(kept.shape)
         try:
-            if not re.fullmatch(r"tensors/\w[^/]*/[^/]+", kept.file):
-                raise ValueError("it lies outside the run")
-            entries, places = self._header(path := self.store.folder.path / kept.file)
-            return load(path, entries[kept.key], places)
+            entries, places = self._header(kept.file)
+            return load(f"{self.store.folder.path}/{kept.file}", entries[kept.key], places)
         except (OSError, ValueError, KeyError, StepscopeError) as error:
             self.store.damage[f"{kept.file} was skipped ({reason(error)})"] = None
             return None
+
+    def _header(self, file: str) -> _Header:
+        """Most steps have the very same one, so each is parsed only once."""
+        if file not in self._headers:
+            if not re.fullmatch(r"tensors/\w[^/]*/[^/]+", file):
+                raise ValueError("it lies outside the run")
+            with open(path := self.store.folder.path / file, "rb") as opened:
+                text = opened.read(min(int.from_bytes(opened.read(8), "little"), path.stat().st_size))
+            if text not in self._parsed:
+                entries, places, _ = tensor_file.read_header(path)
+                self._parsed[text] = {entry.key: entry for entry in entries}, places
+            self._headers[file] = self._parsed[text]
+        return self._headers[file]
 
     def _read_status(self) -> None:
         flush_all()
@@ -188,8 +201,3 @@ def table_of(rows: Sequence[Sequence[Any]]) -> pa.Table:
 @functools.cache
 def _dtype(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
-
-
-def _header(path: Path) -> tuple[dict[str, tensor_file.Entry], dict[str, tensor_file.Place]]:
-    entries, places, _ = tensor_file.read_header(path)
-    return {entry.key: entry for entry in entries}, places

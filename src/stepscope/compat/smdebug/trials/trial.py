@@ -67,7 +67,7 @@ class Trial:
         self._index = Index(self._source, (start, end))
         self._tensors: dict[str, Tensor] = {}
         self._waits = True
-        self._warned = 0
+        self._warned = self._lookups = 0
         self.refresh_data()
 
     def __repr__(self) -> str:

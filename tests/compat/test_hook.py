@@ -22,6 +22,8 @@ from torch.utils.checkpoint import checkpoint
 import stepscope
 from stepscope.compat.smdebug.core import output
 from stepscope.probe import vault, writer
+from stepscope.rules.engine import diagnose
+from stepscope.store.reader import Store
 
 NAMES = 19  # Of the MLP and its loss, with everything saved.
 
@@ -58,6 +60,8 @@ def test_the_run_is_an_ordinary_one_with_every_step_and_loss():
     norms = run.stats("fc1.weight", kind="gradient").set_index("step")["norm"]
     assert norms[20] == pytest.approx(np.linalg.norm(gradient))
     assert [finding for finding in run.findings if finding.severity != "info"] == []
+    outcomes = diagnose(Store("run")).rules
+    assert [outcomes[rule] for rule in ("non_finite", "loss_broadcast", "step_outlier")] == ["clear", *["no_data"] * 2]
     assert not list(Path("run/live").iterdir())
 
 

@@ -12,7 +12,7 @@ from stepscope.format.files import strict_json
 from stepscope.format.settings import Settings
 from stepscope.rules.causes import arrange
 from stepscope.rules.finding import SEVERITIES, Finding
-from stepscope.rules.registry import is_built_in, try_rules
+from stepscope.rules.registry import group_of, is_built_in, try_rules
 from stepscope.rules.rule import NoData, Rule
 from stepscope.rules.time_limit import call_each
 from stepscope.rules.trust import with_local_files
@@ -46,6 +46,7 @@ class Engine:
         self.failures: dict[str, BaseException] = {}
         self._rules = {rule.name: rule for rule in rules}
         self._seconds = seconds
+        self._is_of_a_hook = False
         self._ignored_tensors = ignored_tensors
 
     @classmethod
@@ -66,6 +67,7 @@ class Engine:
         return {name: rule for name, rule in self._rules.items() if name not in self.failures}
 
     def observe(self, new: Tables) -> None:
+        self._is_of_a_hook = self._is_of_a_hook or bool(new.events("hook"))
         if self._ignored_tensors:
             new = without_tensors(new, self._ignored_tensors)
         # A user's rule gets DataFrames of its own, since it may change them.
@@ -82,7 +84,10 @@ class Engine:
         reasons = {}
         calls = {name: partial(_checked_findings, rule) for name, rule in self._working().items()}
         for name, result in call_each(calls, self._seconds).items():
-            if isinstance(result, NoData):
+            if self._is_of_a_hook and (name == "loss_broadcast" or group_of(type(self._rules[name])) == "performance"):
+                # Its steps are calls of a module, which differ in time for good reasons, and it sees no operators.
+                outcomes[name], reasons[name] = "no_data", "a smdebug hook cannot see this, but `stepscope run` can"
+            elif isinstance(result, NoData):
                 outcomes[name], reasons[name] = "no_data", str(result)
             elif isinstance(result, BaseException):
                 self.failures[name] = result

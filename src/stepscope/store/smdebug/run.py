@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import json
 import math
 import re
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ from stepscope.store.status import Status
 _UNSEEN = {
     "unsaved steps": "smdebug wrote this run, and kept only the steps of its save schedule",
     "phase times": "smdebug did not record them",
+    **dict.fromkeys(("data wait", "loss inputs"), "smdebug did not look at these"),
 }
 _MEASURED = {"weight": "weights", "gradient": "gradients", "activation": "activations"}
 
@@ -89,7 +91,8 @@ class OldRun:
     def table(self, name: str) -> pa.Table:
         self._refresh()
         if name not in self._tables:
-            made = self._vitals() if name in ("steps", "scalars") else {name: self._stats() if name == "stats" else []}
+            make = {"stats": self._stats, "events": self._events}.get(name, list)
+            made = self._vitals() if name in ("steps", "scalars") else {name: make()}
             self._tables.update({table: pa.Table.from_pylist(rows, SCHEMAS[table]) for table, rows in made.items()})
         return self._tables[name]
 
@@ -161,6 +164,15 @@ class OldRun:
             flags = {"non_finite": not math.isfinite(loss or 0.0), "skipped": False, "profiled": False}
             tables["steps"].append({**keys, **vitals, **flags, "duration_ms": duration})
         return tables
+
+    def _events(self) -> list[dict[str, Any]]:
+        folder = self.folder
+        fixed = {"attempt": 0, "step": 0, "time": folder.times()[0], "kind": "hook", "subject": "smdebug"}
+        facts = {"num_workers": folder.num_workers, "first_step": 0}
+        return [
+            {**fixed, "worker": self._name(worker), "data": json.dumps({**facts, "worker": worker})}
+            for worker in sorted(folder.workers)
+        ]
 
     def _stats(self) -> list[dict[str, Any]]:
         rows = []

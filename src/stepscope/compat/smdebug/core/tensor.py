@@ -20,7 +20,7 @@ from stepscope.compat.smdebug.exceptions import (
 )
 
 if TYPE_CHECKING:
-    from stepscope.compat.smdebug.trials.index import History, Parts
+    from stepscope.compat.smdebug.trials.history import History, Parts
     from stepscope.compat.smdebug.trials.trial import Trial
 
 GLOBAL = ModeKeys.GLOBAL
@@ -43,13 +43,11 @@ class Tensor:
         return f"<Tensor {self.name!r} of {self.trial.path!r}>"
 
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
-        trial = self.trial
-        trial.maybe_refresh()
-        steps = [step for step in self._history() if show_incomplete_steps or trial._is_complete(step, GLOBAL)]
-        if mode is GLOBAL:
-            return sorted(steps)
-        moments = map(trial._index.moments.__getitem__, steps)
-        return sorted({mode_step for its_mode, mode_step in moments if its_mode is mode})
+        self.trial.maybe_refresh()
+        index, steps = self.trial._index, sorted(self._history().latest)
+        if not (show_incomplete_steps or index.source.ended):
+            steps = steps[: bisect.bisect(steps, index.last_complete)]
+        return steps if mode is GLOBAL else sorted({index.mode_steps[s] for s in steps if index.modes[s] is mode})
 
     def prev_steps(self, step: int, n: int | None = None, mode: ModeKeys = GLOBAL) -> list[int]:
         """The last `n` saved steps, up to and including `step`."""
@@ -67,9 +65,11 @@ class Tensor:
         return self._read(self._parts(step_num, mode, worker), "", step_num, mode)
 
     def values(self, mode: ModeKeys = GLOBAL, worker: str | None = None) -> dict[int, NDArray[Any]]:
-        steps, history, index = self.steps(mode), self._history(), self.trial._index
-        found = (self._of(history[index.globals[mode][step] if mode is not GLOBAL else step], worker) for step in steps)
-        return {step: self._read(parts, "", step, mode) for step, parts in zip(steps, found)}
+        steps = self.steps(mode)
+        numbers = steps if mode is GLOBAL else [self.trial._index.globals[mode][step] for step in steps]
+        self.trial._lookups += len(steps)
+        at_once = self._history().numbers(numbers, worker) if steps else None
+        return dict(zip(steps, at_once or (self.value(step, mode, worker) for step in steps)))
 
     def shape(self, step_num: int, mode: ModeKeys = GLOBAL, worker: str | None = None) -> tuple[int, ...]:
         parts = self._parts(step_num, mode, worker)
@@ -107,7 +107,7 @@ class Tensor:
 
     def _at(self, step: int, mode: ModeKeys) -> dict[str, Parts] | None:
         number = self.trial._index.global_step(mode, step)
-        return None if number is None else self._history().get(number)
+        return None if number is None else self._history().at(number)
 
     def _parts(self, step: int, mode: ModeKeys, worker: str | None) -> Parts:
         by_worker = self._at(step, mode)
@@ -119,9 +119,6 @@ class Tensor:
             if state is StepState.AVAILABLE:
                 raise TensorUnavailableForStep(self.name, step, mode)
             raise (StepUnavailable if state is StepState.UNAVAILABLE else StepNotYetAvailable)(step, mode)
-        return self._of(by_worker, worker)
-
-    def _of(self, by_worker: dict[str, Parts], worker: str | None) -> Parts:
         if worker is not None and worker not in by_worker:
             raise InvalidWorker(worker)
         self.trial._lookups += 1

@@ -51,7 +51,8 @@ class Hook(BaseHook):
         super().__init__(*args, **kwargs)
         recorder = self._output.recorder
         recorder.record.about = {**recorder.record.about, "torch": str(torch.__version__)}
-        recorder.missed("optimizers and loaders", "a smdebug hook sees only modules. `stepscope run` sees these too")
+        for topic in ("optimizers and loaders", "data wait", "loss inputs"):
+            recorder.missed(topic, "a smdebug hook sees only modules. `stepscope run` sees these too")
 
     vars(__init__)["__wrapped__"] = BaseHook.__init__  # For `help` and `inspect.signature`.
 

@@ -86,7 +86,7 @@ class _Adapter(Rule):
             self._next = step + 1
 
     def _finding(self, trial: Trial, step: int) -> Finding:
-        mode, mode_step = trial._index.moments[step]
+        mode, mode_step = trial._index.modes[step], trial._index.mode_steps[step]
         trained = [number for number, other in trial._index.globals.get(ModeKeys.TRAIN, {}).items() if other <= step]
         place = (
             f"step {step:,}" if mode is ModeKeys.GLOBAL else f"{mode.name} step {mode_step:,} (global step {step:,})"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import collections
 import os
 from typing import Any, NamedTuple
 
@@ -14,13 +13,10 @@ from numpy.typing import NDArray
 
 from stepscope.compat.smdebug.core.config_constants import INCOMPLETE_STEP_WAIT_WINDOW_KEY
 from stepscope.compat.smdebug.core.modes import ModeKeys
-from stepscope.compat.smdebug.trials.sources import Kept, Restart, Source
+from stepscope.compat.smdebug.trials.history import History, listed
+from stepscope.compat.smdebug.trials.sources import Restart, Source
 
 _MODES = {mode.name.lower(): mode for mode in ModeKeys}
-_MOMENT = ["step", "worker", "mode", "mode_step", "due"]
-
-Parts = dict[str, Kept]  # "" is the value, and the others are "shape" and the reductions.
-History = dict[int, dict[str, Parts]]  # By global step and worker.
 
 
 class _Chunk(NamedTuple):
@@ -40,15 +36,16 @@ class Index:
         self._clear()
 
     def _clear(self) -> None:
-        self.moments: dict[int, tuple[ModeKeys, int]] = {}
+        self.modes: dict[int, ModeKeys] = {}  # These two by global step.
+        self.mode_steps: dict[int, int] = {}
         self.globals: dict[ModeKeys, dict[int, int]] = {}
         self.names: dict[str, None] = {}
         self.last_complete = -1
         # Steps at which only scalars were logged are left out, since programs expect all tensors at each.
         self.listed: dict[ModeKeys, list[int]] = {mode: [] for mode in ModeKeys}
-        self._writers: dict[int, set[str]] = collections.defaultdict(set)
+        self._reached: dict[str, int] = {}
         self._chunks: list[_Chunk] = []
-        self._histories: dict[str, tuple[int, History]] = {}
+        self._histories: dict[str, History] = {}
 
     def refresh(self) -> None:
         for new in self.source.new_rows():
@@ -84,19 +81,33 @@ class Index:
         by_name = dict(zip(names.dictionary.to_pylist(), places))
         self._chunks.append(_Chunk(rows, steps, int(steps.min()), int(steps.max()), by_name))
         self.names.update(dict.fromkeys(by_name))
-        moments = rows.select(_MOMENT).group_by(_MOMENT, use_threads=False).aggregate([]).sort_by("step")
-        for step, worker, name, mode_step, due in zip(*(_values(moments[column]) for column in _MOMENT)):
-            mode, mode_step = self.moments.setdefault(step, (_MODES[name], mode_step))
+        self._place(rows, steps)
+        self._complete(rows, steps)
+
+    def _place(self, rows: pa.Table, steps: NDArray[np.int64]) -> None:
+        """A step's first row says which step of which mode it is."""
+        distinct, firsts = np.unique(steps, return_index=True)
+        is_new = np.array([step not in self.modes for step in distinct.tolist()])
+        new = rows.select(["step", "mode", "mode_step"]).take(firsts[is_new])
+        for name in new["mode"].unique().to_pylist():
+            own, mode = new.filter(pc.equal(new["mode"], name)), _MODES[name]
+            numbers, mode_steps = listed(own["step"]), listed(own["mode_step"])
+            self.modes.update(dict.fromkeys(numbers, mode))
+            self.mode_steps.update(zip(numbers, mode_steps))
             if mode is not ModeKeys.GLOBAL:
-                self.globals.setdefault(mode, {}).setdefault(mode_step, step)
-            if step > self.last_complete:
-                self._writers[step].add(worker)
-                if len(self._writers[step]) >= self.source.num_workers:
-                    self.last_complete = step
-                    del self._writers[step]
-            if due:
-                _insert(self.listed[ModeKeys.GLOBAL], step)
-                _insert(self.listed[mode], mode_step)
+                self.globals.setdefault(mode, {}).update(zip(mode_steps, numbers))
+        due = np.unique(steps[rows["due"].to_numpy()]).tolist()
+        _merge(self.listed[ModeKeys.GLOBAL], due)
+        for mode in self.globals:
+            _merge(self.listed[mode], sorted({self.mode_steps[step] for step in due if self.modes[step] is mode}))
+
+    def _complete(self, rows: pa.Table, steps: NDArray[np.int64]) -> None:
+        """A worker that has written a step has written all of its earlier ones."""
+        for worker in rows["worker"].unique().to_pylist():
+            last = int(steps[pc.equal(rows["worker"], worker).to_numpy()].max())
+            self._reached[worker] = max(self._reached.get(worker, -1), last)
+        if len(self._reached) >= self.source.num_workers:
+            self.last_complete = max(self.last_complete, sorted(self._reached.values())[-self.source.num_workers])
 
     def global_step(self, mode: ModeKeys, step: int) -> int | None:
         return step if mode is ModeKeys.GLOBAL else self.globals.get(mode, {}).get(step)
@@ -110,31 +121,15 @@ class Index:
         return names
 
     def history(self, name: str) -> History:
-        taken, history = self._histories.get(name, (0, {}))
-        if taken < len(self._chunks):
-            for chunk in self._chunks[taken:]:
-                if name in chunk.places:
-                    rows = chunk.rows.take(chunk.places[name])
-                    columns = [_values(rows[column]) for column in ("step", "worker", "part", *Kept._fields)]
-                    for step, worker, part, *fields in zip(*columns):
-                        if (kept := self.source.checked(Kept(*fields))) is not None:
-                            history.setdefault(step, {}).setdefault(worker, {})[part] = kept
-            self._histories[name] = len(self._chunks), history
+        history = self._histories.get(name) or self._histories.setdefault(name, History(self.source))
+        for chunk in self._chunks[history.chunks :]:
+            if name in chunk.places:
+                history.extend(chunk.rows.take(chunk.places[name]))
+        history.chunks = len(self._chunks)
         return history
 
 
-def _insert(steps: list[int], step: int) -> None:
-    if not steps or step > steps[-1]:
-        steps.append(step)
-    elif steps[place := bisect.bisect_left(steps, step)] != step:
-        steps.insert(place, step)
-
-
-def _values(column: pa.ChunkedArray) -> list[Any]:
-    """By way of NumPy where that gives the same, because it is many times faster."""
-    if column.null_count == len(column):
-        return [None] * len(column)
-    plain: list[Any] = (
-        column.to_pylist() if column.null_count or pa.types.is_list(column.type) else column.to_numpy().tolist()
-    )
-    return plain
+def _merge(steps: list[int], more: list[int]) -> None:
+    if more:
+        place = bisect.bisect_left(steps, more[0])
+        steps[place:] = sorted({*steps[place:], *more}) if place < len(steps) else more

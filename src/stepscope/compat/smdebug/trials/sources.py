@@ -6,7 +6,7 @@ import functools
 import re
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -56,6 +56,7 @@ class Source(ABC):
         self.num_workers = 1
         self.ended = False
         self.death: str | None = None  # Why no more steps will come, if the writer did not end in order.
+        self.check: Callable[[Kept], Kept | None] | None = None  # Gives None for what turns out to be unreadable.
         self._headers: dict[str, _Header] = {}  # By file.
         self._parsed: dict[bytes, _Header] = {}
 
@@ -63,13 +64,9 @@ class Source(ABC):
     def new_rows(self) -> Iterator[pa.Table | Restart]:
         """What was added since the last call. It brings the attributes up to date too."""
 
-    def checked(self, kept: Kept) -> Kept | None:
-        """None for what turns out to be unreadable."""
-        return kept
-
     def read(self, kept: Kept) -> NDArray[Any] | None:
         if kept.file is None or kept.key is None:
-            return np.array(kept.value, _dtype(kept.dtype)).reshape(kept.shape)
+            return np.array(kept.value, dtype_of(kept.dtype)).reshape(kept.shape)
         try:
             entries, places = self._header(kept.file)
             return load(f"{self.store.folder.path}/{kept.file}", entries[kept.key], places)
@@ -143,6 +140,7 @@ class OldRun(Source):
 
     def __init__(self, store: Store, folder: OldFolder) -> None:
         super().__init__(store)
+        self.check = self._checked
         self._folder = folder
         self._steps: dict[str, OldStep] = {}
         self._has_collections = False
@@ -169,7 +167,7 @@ class OldRun(Source):
             rows += [(*place, *split_reduction(name), "", [], None, saved.file, name) for name in saved.starts]
         yield table_of(rows)
 
-    def checked(self, kept: Kept) -> Kept | None:
+    def _checked(self, kept: Kept) -> Kept | None:
         """The index says neither type nor shape. A single number is taken at once, to save opening the file again."""
         if kept.file is None or kept.key is None:
             return kept
@@ -199,5 +197,5 @@ def table_of(rows: Sequence[Sequence[Any]]) -> pa.Table:
 
 
 @functools.cache
-def _dtype(name: str) -> np.dtype[Any]:
+def dtype_of(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))

@@ -108,7 +108,9 @@ class Trial:
     def steps(self, mode: ModeKeys = GLOBAL, show_incomplete_steps: bool = False) -> list[int]:
         self.maybe_refresh()
         steps = self._index.listed[_checked(mode)]
-        return [step for step in steps if show_incomplete_steps or self._is_complete(step, mode)]
+        if show_incomplete_steps or self._source.ended:
+            return list(steps)
+        return [step for step in steps if self._is_complete(step, mode)]
 
     def _is_complete(self, step: int, mode: ModeKeys) -> bool:
         return self._source.ended or (self._index.global_step(mode, step) or 0) <= self._index.last_complete
@@ -158,9 +160,10 @@ class Trial:
         return self._index.globals.keys()
 
     def mode_modestep(self, global_step: int) -> tuple[ModeKeys, int] | tuple[None, None]:
-        if global_step not in self._index.moments:
+        if global_step not in self._index.modes:
             self.maybe_refresh()
-        return self._index.moments.get(global_step, (None, None))
+        index = self._index
+        return (index.modes[global_step], index.mode_steps[global_step]) if global_step in index.modes else (None, None)
 
     def mode(self, global_step: int) -> ModeKeys | None:
         return self.mode_modestep(global_step)[0]

@@ -1,4 +1,7 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -6,6 +9,8 @@ from hypothesis import HealthCheck, settings
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Tests run side by side, and torch's threads would spin against each other.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["STEPSCOPE_HOME"] = tempfile.mkdtemp(prefix="stepscope-home-")
+atexit.register(shutil.rmtree, os.environ["STEPSCOPE_HOME"], ignore_errors=True)
 for name in ("STEPSCOPE_RUN", "STEPSCOPE_DISABLE", "RANK", "SLURM_PROCID", "FORCE_COLOR", "NO_COLOR"):
     os.environ.pop(name, None)
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 __all__ = ["install"]
 
-_PACKAGES = ("smdebug",)
+_PACKAGES = ("smdebug", "sagemaker", "smdebug_rulesconfig")
 
 
 def install() -> None:

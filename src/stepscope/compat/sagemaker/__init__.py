@@ -1,0 +1,1 @@
+"""The names of the SageMaker Python SDK, version 2, translated onto local jobs."""

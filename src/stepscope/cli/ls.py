@@ -5,35 +5,58 @@ from __future__ import annotations
 import contextlib
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from stepscope.cli.options import Json
 from stepscope.format.errors import StepscopeError
 
+if TYPE_CHECKING:
+    from stepscope.views.listing import Entry
+
 
 def ls(
     folder: Annotated[
-        Path | None, typer.Argument(metavar="[DIR]", help="A folder of runs. Default: ./stepscope-runs.")
+        Path | None, typer.Argument(metavar="[DIR]", help="A folder of runs. Default: those started here.")
     ] = None,
+    jobs: Annotated[
+        bool, typer.Option("--jobs", help="All your named jobs, wherever they were started, and your endpoints.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """List runs with their status and worst finding, oldest first."""
     from dataclasses import asdict
 
     from stepscope.format.files import strict_json
+    from stepscope.format.home import runs_of_jobs
     from stepscope.format.layout import DEFAULT_ROOT
     from stepscope.store.catalog import list_runs
     from stepscope.views import listing, terminal
 
     if folder is not None and not folder.is_dir():
         raise StepscopeError(f"{folder} is not a folder. Name one that holds runs.")
+    if jobs and folder is not None:
+        raise StepscopeError("--jobs lists the named jobs, which lie in a folder of their own. Leave out DIR.")
+    runs = list_runs(runs_of_jobs() if jobs else folder)
     with contextlib.redirect_stdout(sys.stderr):  # A user's rule may print.
-        entries = [listing.describe(run) for run in list_runs(folder or DEFAULT_ROOT)]
+        entries = [listing.describe(run) for run in runs]
+    entries += _endpoints() if jobs else []
     if as_json:
         print(strict_json([asdict(entry) for entry in entries], indent=2))
     elif entries:
         terminal.show(listing.table(entries), sys.stdout)
+    elif jobs:
+        print("No named jobs. An estimator's `fit` starts one.", file=sys.stderr)
     else:
         print(f"No runs in {folder or DEFAULT_ROOT}. `stepscope run train.py` records one.", file=sys.stderr)
+    if not (jobs or folder or as_json) and set(runs_of_jobs().glob("*/")) - {run.path for run in runs}:
+        print("`stepscope ls --jobs` lists the jobs that were started elsewhere.", file=sys.stderr)
+
+
+def _endpoints() -> list[Entry]:
+    from stepscope.jobs import endpoints
+    from stepscope.views.listing import Entry
+
+    described = map(endpoints.describe, endpoints.names())
+    return [Entry(e["name"], e["url"] or "", e["status"], verdict=f"endpoint {e['url'] or ''}") for e in described]

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 RunArgument = Annotated[
     str | None,
-    typer.Argument(metavar="[RUN]", help="A run's folder or name. Default: the newest in ./stepscope-runs."),
+    typer.Argument(metavar="[RUN]", help="A run's folder or name. Default: the newest that was started here."),
 ]
 Config = Annotated[
     Path | None,

@@ -12,6 +12,7 @@ from stepscope.format.errors import StepscopeError
 
 if TYPE_CHECKING:
     from stepscope.format.settings import Settings
+    from stepscope.supervisor.command import Command
 
 
 class RunCommand(TyperCommand):
@@ -74,6 +75,9 @@ def run(
         bool,
         typer.Option("--resume", help="Add to the run in --out, or to this script's newest run, as a further attempt."),
     ] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Run in the background, and print the run's folder. See `logs` and `stop`.")
+    ] = False,
 ) -> None:
     """Run a training script, watch it, and say what is wrong.
 
@@ -102,7 +106,24 @@ def run(
     settings = _with_flags(checked_settings(config), save or [], every)
     timeout = settings.stall_timeout if stall_timeout is None else stall_timeout
     settings = replace(settings, profile=[*settings.profile, *(profile or [])], stall_timeout=timeout)
-    launcher.launch(chosen, _with_actions(settings, stop_on or [], fail_on), out, resume=resume)
+    settings = _with_actions(settings, stop_on or [], fail_on)
+    if not detach:
+        launcher.launch(chosen, settings, out, resume=resume)
+    if fail_on is not None:
+        raise StepscopeError("--detach returns before there are findings. Afterwards, use `stepscope check --fail-on`.")
+    _detach(chosen, settings, out, resume)
+
+
+def _detach(chosen: Command, settings: Settings, out: str | None, resume: bool) -> None:
+    import shlex
+
+    from stepscope.jobs.control import submit
+    from stepscope.jobs.plan import Host, Plan
+    from stepscope.probe.faults import say
+
+    folder = submit(Plan(chosen.name, [Host("local", chosen.arguments)], settings, out, resume))
+    say(f"it runs in the background. To follow it: stepscope logs -f {shlex.quote(str(folder))}")
+    print(folder)
 
 
 def _with_actions(settings: Settings, stop_on: list[str], fail_on: str | None) -> Settings:

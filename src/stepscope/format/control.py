@@ -23,7 +23,7 @@ _SUFFIX = ".request.json"
 
 class Request(NamedTuple):
     name: str
-    kind: str  # "profile", "set" or "stacks".
+    kind: str  # "profile", "set", "stacks" or "stop".
     data: dict[str, Any]
 
 
@@ -33,6 +33,12 @@ def send(folder: RunFolder, attempt: int, kind: str, data: Mapping[str, Any]) ->
     folder.control.mkdir(exist_ok=True)
     replace_file(folder.control / f"{name}{_SUFFIX}", strict_json({"attempt": attempt, "kind": kind, "data": data}))
     return name
+
+
+def stop_asked_by(request: Request, usual_grace: float) -> tuple[str, float]:
+    """The cause, and the seconds of grace."""
+    grace = request.data.get("grace")
+    return str(request.data.get("why")), float(grace) if isinstance(grace, (int, float)) else usual_grace
 
 
 def answer_path(folder: RunFolder, request: str, worker: str) -> Path:

@@ -14,6 +14,7 @@ from pathlib import Path
 import stepscope
 from stepscope.format.errors import StepscopeError, reason
 from stepscope.format.files import claim_file, strict_json
+from stepscope.format.home import runs_of_jobs
 from stepscope.format.hook_names import SIGNS_OF_AN_OLD_FOLDER
 from stepscope.format.masking import mask_command
 from stepscope.format.settings import Settings
@@ -77,11 +78,17 @@ class RunFolder:
         self.control = self.path / "control"
         self.stop_request = self.control / "stop.json"
         self.logs = self.path / "logs"
+        self.output = self.logs / "output.log"
+        self.job = self.path / "job.json"
         self.findings = self.path / "findings.json"
         self.report = self.path / "report.html"
 
     def __str__(self) -> str:
         return shortest(self.path)
+
+    def short_name(self) -> str:
+        """The least that a command needs to find this run."""
+        return self.path.name if self.path.parent == runs_of_jobs() else str(self)
 
     def read_manifest(self) -> Manifest:
         try:

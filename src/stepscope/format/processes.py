@@ -33,6 +33,11 @@ def _pid_space() -> str | None:
         return None
 
 
+def _booted() -> float:
+    clock = getattr(time, "CLOCK_BOOTTIME", None)
+    return 0.0 if clock is None else time.time() - time.clock_gettime(clock)
+
+
 def _birth(pid: int) -> str | None:
     """When a running process started, in clock ticks. It tells a process from a later one with its pid."""
     try:
@@ -81,7 +86,10 @@ class ProcessRecord:
 
     @classmethod
     def load(cls, path: Path) -> ProcessRecord:
-        stored = json.loads(path.read_bytes())
+        return cls.from_stored(json.loads(path.read_bytes()))
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> ProcessRecord:
         return cls(**{name: stored[name] for name in cls.__dataclass_fields__ if name in stored})
 
     def note_exception(self, error: BaseException) -> None:
@@ -92,9 +100,12 @@ class ProcessRecord:
             "traceback": mask_text("".join(lines)[-20000:]),
         }
 
+    def ran_here(self) -> bool:
+        return self.pid_space == _pid_space() and self.host == socket.gethostname()
+
     def is_alive_here(self) -> bool:
         """Whether it lives and `pid` means this very process to us, so that it may be signalled."""
-        return self.pid_space == _pid_space() and self.host == socket.gethostname() and self.is_alive()
+        return self.ran_here() and self.is_alive()
 
     def is_alive(self) -> bool:
         """Ask the kernel where it knows the process, and go by the heartbeat elsewhere."""
@@ -102,6 +113,8 @@ class ProcessRecord:
             return False
         if self.pid_space is not None and self.pid_space == _pid_space():
             return self.birth == _birth(self.pid)
+        if self.host == socket.gethostname() and self.heartbeat < _booted():
+            return False
         if self.pid_space is None and self.host == socket.gethostname() and os.name == "posix":
             try:
                 os.kill(self.pid, 0)

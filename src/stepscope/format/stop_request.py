@@ -1,4 +1,4 @@
-"""`control/stop.json`: the monitor's word that a finding ends the job."""
+"""`control/stop.json`: the word that a finding, a user or a time limit ends the job."""
 
 from __future__ import annotations
 
@@ -12,18 +12,19 @@ from stepscope.format.files import replace_file, strict_json
 from stepscope.format.layout import RunFolder
 
 
-def request_stop(folder: RunFolder, attempt: int, finding: Mapping[str, Any]) -> None:
+def request_stop(folder: RunFolder, attempt: int, cause: str, finding: Mapping[str, Any] | None = None) -> None:
+    """`cause` completes "stopped by"."""
     folder.stop_request.parent.mkdir(parents=True, exist_ok=True)
-    request = {"attempt": attempt, "time": time.time(), "finding": dict(finding)}
+    request = {"attempt": attempt, "time": time.time(), "cause": cause, "finding": finding and dict(finding)}
     replace_file(folder.stop_request, strict_json(request, indent=2))
 
 
-def stopping_rule(folder: RunFolder, attempt: int) -> str | None:
-    """The rule that stopped this attempt, if one did."""
+def stopping_cause(folder: RunFolder, attempt: int) -> str | None:
+    """What stopped this attempt, if anything did."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         request = json.loads(folder.stop_request.read_bytes())
         if request["attempt"] == attempt:
-            return str(request["finding"]["rule"])
+            return str(request["cause"])
     return None
 
 

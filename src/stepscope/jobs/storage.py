@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stepscope.format.errors import StepscopeError, reason
-from stepscope.format.files import replacing
+from stepscope.format.files import replace_file, replacing
 from stepscope.format.home import local_path
 
 
@@ -80,6 +80,15 @@ def read(uri: str) -> bytes:
         return _existing(source, uri).read_bytes()
     with _remote(uri) as (system, key):
         return bytes(system.cat_file(key))
+
+
+def write(uri: str, content: bytes) -> None:
+    if (file := local_path(uri)) is not None:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(file, content)
+    else:
+        with _remote(uri) as (system, key):
+            system.pipe_file(key, content)
 
 
 def upload(path: Path, uri: str, on_file: Callable[[Path], object] = lambda _: None) -> None:

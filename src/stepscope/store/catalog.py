@@ -7,20 +7,29 @@ import os
 from pathlib import Path
 
 from stepscope.format.errors import StepscopeError
+from stepscope.format.home import is_name, local_path, runs_of_jobs
+from stepscope.format.job_state import read_job
 from stepscope.format.layout import DEFAULT_ROOT, RunFolder
 from stepscope.store.reader import Store
 from stepscope.store.smdebug.folder import is_old_folder
 
 
-def list_runs(root: Path = DEFAULT_ROOT) -> list[RunFolder]:
-    """The runs directly under `root`, oldest first, or `root` itself if it is a run."""
+def list_runs(root: Path | None = None) -> list[RunFolder]:
+    """The runs directly under `root`, oldest first, or `root` itself if it is a run.
+
+    With no root, those that were started in this folder: under the default root, and as named jobs.
+    """
+    if root is None:
+        jobs = [RunFolder(path) for path in runs_of_jobs().glob("*/")]
+        here = [job for job in jobs if (state := read_job(job)) and state.origin == os.getcwd() and _is_run(job.path)]
+        return sorted([*list_runs(DEFAULT_ROOT), *here], key=_created) if here else list_runs(DEFAULT_ROOT)
     if _is_run(root):
         return [RunFolder(root)]
     return sorted((RunFolder(path) for path in root.glob("*/") if _is_run(path)), key=_created)
 
 
 def find_run(path: str | Path | None) -> Path:
-    """The run at `path`, or of that name under the default root. With no path, the newest there."""
+    """The run at `path`, or of that name under the default root, or the job of that name. With no path, the newest."""
     if path is None:
         runs = list_runs()
         if not runs:
@@ -29,9 +38,11 @@ def find_run(path: str | Path | None) -> Path:
                 "or record one with `stepscope run train.py`."
             )
         return runs[-1].path
-    given = Path(path).expanduser()
+    given = (local_path(path) if "://" in str(path) else None) or Path(path).expanduser()
     if not given.exists() and (DEFAULT_ROOT / given).exists():
         return DEFAULT_ROOT / given
+    if is_name(str(path)) and not _is_run(given) and _is_run(runs_of_jobs() / given):
+        return runs_of_jobs() / given
     if given.is_dir() and not _is_run(given) and (inside := list_runs(given)):
         raise StepscopeError(f"{given} is a folder of runs, not a run. Name one, such as {inside[-1]}.")
     return given

@@ -6,9 +6,10 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
+from stepscope.format.job_state import SUPERVISOR_KILLED, read_job
 from stepscope.format.layout import RunFolder
 from stepscope.format.processes import ProcessRecord
-from stepscope.format.stop_request import stopping_rule
+from stepscope.format.stop_request import stopping_cause
 
 State = Literal["running", "finished", "failed", "interrupted", "stopped", "dead"]
 
@@ -24,11 +25,19 @@ class Status:
 
 
 def read_status(folder: RunFolder, processes: list[ProcessRecord]) -> Status:
-    """However a job ends once it was told to stop, and whatever it raises then, the finding is the cause."""
+    """However a job ends once it was told to stop, and whatever it raises then, that is the cause."""
     status = derive_status(processes)
-    attempts = [record.attempt for record in processes if record.role == "launcher"]
-    rule = stopping_rule(folder, attempts[-1]) if attempts and status.state != "running" else None
-    return status if rule is None else Status("stopped", f"stopped by {rule}", status.seconds)
+    launchers = [record for record in processes if record.role == "launcher"]
+    if not launchers or status.state == "running":
+        return status
+    job = read_job(folder)
+    if job is not None and job.keeper.attempt == launchers[-1].attempt and job.outcome == "failed":
+        if job.reason == SUPERVISOR_KILLED:
+            return Status("failed", "lost its supervisor", status.seconds)
+        if job.exit_code in (None, 0):  # Not the script failed, but what comes before or after it.
+            return Status("failed", f"failed as a job: {job.reason.rstrip('.')}", status.seconds)
+    cause = stopping_cause(folder, launchers[-1].attempt)
+    return status if cause is None else Status("stopped", f"stopped by {cause}", status.seconds)
 
 
 def derive_status(processes: list[ProcessRecord]) -> Status:

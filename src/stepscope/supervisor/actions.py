@@ -1,4 +1,4 @@
-"""What the monitor does about findings: stop the job, and tell people."""
+"""What the monitor does about findings: stop the job, and tell people. A user's request to stop ends here too."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from dataclasses import asdict, replace
 
 import psutil
 
+from stepscope.format import control
 from stepscope.format.errors import StepscopeError
 from stepscope.format.layout import Manifest, RunFolder
 from stepscope.format.notifying import Mail, Program, Webhook
 from stepscope.format.processes import read_processes
 from stepscope.format.settings import Settings
-from stepscope.format.stop_request import request_stop
+from stepscope.format.stop_request import request_stop, stopping_cause
 from stepscope.probe.faults import Faults, contained, say
 from stepscope.rules.finding import Finding
 from stepscope.rules.registry import configured_rules, known_rules
@@ -79,17 +80,27 @@ class Actions:
 
     @contained("stopping")
     def stop_for(self, findings: list[Finding]) -> None:
-        matched = self._stop_on.matches(findings)
-        if not matched or self.stopped_by is not None or self._job is None:
+        if (matched := self._stop_on.matches(findings)) and self._ending is None:
+            self._stop(matched[0].rule, self._settings.stop_grace, matched[0])
+
+    @contained("stopping")
+    def stop_as_asked(self, request: control.Request) -> None:
+        cause, grace = control.stop_asked_by(request, self._settings.stop_grace)
+        if self._ending is None:
+            self._stop(cause, grace, None)
+        else:
+            self._ending.hasten(grace)
+
+    def _stop(self, cause: str, grace: float, finding: Finding | None) -> None:
+        if self._job is None or stopping_cause(self._folder, self._attempt) is not None:
             return
         records = [record for record in read_processes(self._folder) if record.attempt >= self._attempt]
         if any(record.role == "launcher" and record.ended is not None for record in records):
             return
-        self.stopped_by = matched[0]
+        self.stopped_by = finding
         with contextlib.suppress(OSError):  # A full disk is no reason to train on.
-            request_stop(self._folder, self._attempt, asdict(self.stopped_by))
-        grace = self._settings.stop_grace
-        say(f"{self.stopped_by.rule} stops the job: SIGTERM now, and SIGKILL after {grace:g} s.")
+            request_stop(self._folder, self._attempt, cause, finding and asdict(finding))
+        say(f"{cause if finding else 'a request'} stops the job: SIGTERM now, and SIGKILL after {grace:g} s.")
         here = [record.pid for record in records if record.role == "worker" and record.is_alive_here()]
         self._ending = Ending(self._job, here, grace)
         self._ending.start()

@@ -36,11 +36,11 @@ def for_script(script: str, arguments: Sequence[str], python: str | None) -> Com
         raise StepscopeError(f"{script} is a shell script. Write: stepscope run -- bash {script}")
     if path.suffix == ".ipynb":
         raise StepscopeError(f"{script} is a notebook. Call stepscope.watch() in it, or export it as a script.")
-    return Command(path.resolve().name if path.is_dir() else path.name, [_interpreter(python), script, *arguments])
+    return Command(path.resolve().name if path.is_dir() else path.name, [interpreter(python), script, *arguments])
 
 
 def for_module(module: str, arguments: Sequence[str], python: str | None) -> Command:
-    return Command(module, [_interpreter(python), "-m", module, *arguments])
+    return Command(module, [interpreter(python), "-m", module, *arguments])
 
 
 def for_program(arguments: Sequence[str]) -> Command:
@@ -55,7 +55,7 @@ def for_program(arguments: Sequence[str]) -> Command:
     return Command(os.path.basename(named), list(arguments))
 
 
-def _interpreter(python: str | None) -> str:
+def interpreter(python: str | None) -> str:
     if python is not None:
         found = shutil.which(os.path.expanduser(python))
         if found is None:

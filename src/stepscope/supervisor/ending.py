@@ -8,6 +8,7 @@ merge into one. Helpers, such as loader workers and `tee`, are left until the tr
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import threading
@@ -31,6 +32,7 @@ class Ending(threading.Thread):
         self._job = {root}
         self._training_pids = set(training_pids)
         self._grace = grace
+        self._deadline = math.inf
         self._told: set[psutil.Process] = set()
         self._searched = -_SEARCH_SECONDS
         for pid in self._training_pids:  # A rank whose launcher has died is nobody's descendant.
@@ -42,16 +44,23 @@ class Ending(threading.Thread):
         training = {process for process in job if process.pid in self._training_pids} or job
         try:
             self._tell_training(job, training)
-            deadline = time.monotonic() + self._grace
-            self._wait(lambda: not self._living() & training, self._grace)
+            self.hasten(self._grace)
+            self._wait(lambda: self._is_late() or not self._living() & training, math.inf)
             if not self.cancelled.is_set():
                 self._tell(self._living(search=True) - training)
         finally:
             _send(self._job, signal.SIGCONT)
-        self._wait(lambda: not self._living(), deadline - time.monotonic())
+        self._wait(lambda: self._is_late() or not self._living(), math.inf)
         if not self.cancelled.is_set():
             _send(self._living(search=True), signal.SIGKILL)
             self._wait(lambda: not self._living(), _KILL_SECONDS)
+
+    def hasten(self, grace: float) -> None:
+        """SIGKILL comes no later than this many seconds from now."""
+        self._deadline = min(self._deadline, time.monotonic() + grace)
+
+    def _is_late(self) -> bool:
+        return time.monotonic() >= self._deadline
 
     def _tell_training(self, job: set[psutil.Process], training: set[psutil.Process]) -> None:
         above = {process: _ancestors(process) & job for process in job}
@@ -93,8 +102,8 @@ class Ending(threading.Thread):
                 with contextlib.suppress(psutil.Error):
                     found.update(() if process in found else process.children(recursive=True))
             # Under `watch` the monitor, with any command that it runs, descends from the job.
-            ours = psutil.Process(os.getpid())
-            self._job |= {process for process in found - self._job if ours not in {process, *_ancestors(process)}}
+            ours = found & {psutil.Process(os.getpid())}
+            self._job |= {process for process in found - self._job if not ours & {process, *_ancestors(process)}}
         return {process for process in self._job if _state(process) is not None}
 
     def _wait(self, condition: Callable[[], bool], seconds: float) -> None:

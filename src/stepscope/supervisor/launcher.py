@@ -12,17 +12,17 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NoReturn
 
-from stepscope.format.attempts import begin_attempt
+from stepscope.format.attempts import Attempt, begin_attempt
 from stepscope.format.errors import StepscopeError, reason
 from stepscope.format.exit_codes import GATE_UNDECIDED, STOPPED
 from stepscope.format.layout import DEFAULT_ROOT, Manifest, RunFolder
 from stepscope.format.processes import HEARTBEAT_SECONDS, ProcessRecord
 from stepscope.format.settings import Settings
-from stepscope.format.stop_request import stopping_rule
+from stepscope.format.stop_request import stopping_cause
 from stepscope.probe import startup
 from stepscope.probe.companion import Companion
 from stepscope.probe.faults import say
@@ -31,6 +31,7 @@ from stepscope.supervisor.signals import Relay, exit_like
 
 _BOOT_FOLDER = Path(startup.__file__).with_name("boot")
 _PR_SET_PDEATHSIG = 1
+_OVERSEE_SECONDS = 0.25
 
 
 def launch(command: Command, settings: Settings, out: str | None, *, resume: bool = False) -> NoReturn:
@@ -40,36 +41,54 @@ def launch(command: Command, settings: Settings, out: str | None, *, resume: boo
             say(f"{startup.DISABLE_VARIABLE} is set, so --fail-on {settings.fail_on} checks nothing.")
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(command.arguments[0], command.arguments)
-    manifest = Manifest.new(command.name, command.arguments, settings)
+    exit_like(supervise(command, begin(Manifest.new(command.name, command.arguments, settings), out, resume)))
+
+
+def begin(manifest: Manifest, out: str | None, resume: bool) -> Attempt:
     try:
-        folder, manifest, record = begin_attempt(out, manifest, resume)
+        return begin_attempt(out, manifest, resume)
     except OSError as error:
         raise StepscopeError(
             f"cannot create the run in {out or DEFAULT_ROOT}: {reason(error)}. Choose another folder with --out."
         ) from None
 
-    verdict = None
+
+def supervise(
+    command: Command,
+    attempt: Attempt,
+    variables: Mapping[str, str] | None = None,
+    oversee: Callable[[subprocess.Popen[bytes]], None] | None = None,
+) -> int:
+    """Returns the code to exit with. `oversee` is called often while the script runs, and once when it has ended."""
+    folder, manifest, record = attempt
+    settings, verdict = manifest.settings, None
     with contextlib.suppress(KeyboardInterrupt):
         with Relay() as relay:
-            script = _start(command, folder, manifest, record)
+            script = _start(command, attempt, {**os.environ, **(variables or {})})
             monitor = Companion(folder, manifest, record.attempt, script.pid)
-            while not relay.wait(script, HEARTBEAT_SECONDS):
-                monitor.check()
-                _save(record, folder)
-            _note_end(record, folder, script.returncode)
+            while not relay.wait(script, HEARTBEAT_SECONDS if oversee is None else _OVERSEE_SECONDS):
+                if oversee is not None:
+                    oversee(script)
+                if oversee is None or time.time() - record.heartbeat >= HEARTBEAT_SECONDS:
+                    monitor.check()
+                    _save(record, folder)
+            if oversee is not None:
+                oversee(script)
+            note_end(record, folder, script.returncode)
         verdict = monitor.finish()
-    if verdict == STOPPED or stopping_rule(folder, record.attempt) is not None:
-        exit_like(STOPPED)
+    if verdict == STOPPED or stopping_cause(folder, record.attempt) is not None:
+        return STOPPED
     if script.returncode == 0 and settings.fail_on and verdict is None:
         say(f"--fail-on {settings.fail_on} cannot pass the run: the diagnosis was not finished.")
         verdict = GATE_UNDECIDED
-    exit_like(script.returncode or verdict or 0)
+    return script.returncode or verdict or 0
 
 
-def _start(command: Command, folder: RunFolder, manifest: Manifest, record: ProcessRecord) -> subprocess.Popen[bytes]:
+def _start(command: Command, attempt: Attempt, variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    folder, manifest, record = attempt
     environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOT_FOLDER), os.environ.get("PYTHONPATH")])),
+        **variables,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_BOOT_FOLDER), variables.get("PYTHONPATH")])),
         startup.RUN_VARIABLE: str(folder.path),
         startup.MANIFEST_VARIABLE: manifest.to_json(),
         startup.ATTEMPT_VARIABLE: str(record.attempt),
@@ -80,7 +99,7 @@ def _start(command: Command, folder: RunFolder, manifest: Manifest, record: Proc
     try:
         return subprocess.Popen(command.arguments, env=environment, close_fds=False, preexec_fn=_ending_with_us())
     except OSError as error:
-        _note_end(record, folder, 126)
+        note_end(record, folder, 126)
         raise StepscopeError(
             f"cannot start {command.arguments[0]}: {reason(error)}. Check that it runs by itself."
         ) from None
@@ -100,7 +119,7 @@ def _ending_with_us() -> Callable[[], None] | None:
     return arrange
 
 
-def _note_end(record: ProcessRecord, folder: RunFolder, returncode: int) -> None:
+def note_end(record: ProcessRecord, folder: RunFolder, returncode: int) -> None:
     record.ended = time.time()
     if returncode >= 0:
         record.exit_code = returncode

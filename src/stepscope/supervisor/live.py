@@ -71,8 +71,11 @@ class Live:
 
     @contained("live control")
     def _obey(self) -> None:
-        old = self._store.manifest.settings
-        if (new := control.after(old, self._inbox.new())) != old:
+        old, requests = self._store.manifest.settings, self._inbox.new()
+        for request in requests:
+            if request.kind == "stop" and not request.data.get("job"):  # A job's keeper does that itself.
+                self.actions.stop_as_asked(request)
+        if (new := control.after(old, requests)) != old:
             self._store.manifest = replace(self._store.manifest, settings=new)
             if (new.rules, new.ignore, new.ignore_tensors) != (old.rules, old.ignore, old.ignore_tensors):
                 self._start_rules()

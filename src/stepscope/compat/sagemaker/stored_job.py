@@ -22,10 +22,15 @@ class StoredJob:
         self.run = RunFolder(home.runs_of_jobs() / name)
         self.code = self.workspace / "code"
         self.request_file = self.workspace / "request.json"
+        self.stop_asked = self.workspace / "stop-asked"
+        self.outgoing = self.workspace / "outgoing"
         self._statuses = self.workspace / "rule-statuses.json"
 
+    def exists(self) -> bool:
+        return self.request_file.is_file() and self.run.job.is_file()
+
     def request(self) -> Request:
-        """The arguments of `create_training_job`, with the updates since."""
+        """The arguments of `create_training_job`, with the updates since. `Local` holds our own."""
         request: Request = json.loads(self.request_file.read_bytes())
         return request
 
@@ -47,7 +52,7 @@ class StoredJob:
     def output_folder(self, base: str, part: str) -> Path:
         """Where to write `<base>/<job>/<part>`. What is meant for a remote bucket waits here until the job ends."""
         uri = self.output_uri(base, part)
-        return home.local_path(uri) or self.workspace.joinpath("outgoing", *_checked(uri.split("://", 1)))
+        return home.local_path(uri) or self.outgoing.joinpath(*_checked(uri.split("://", 1)))
 
 
 def _checked(parts: list[str]) -> list[str]:

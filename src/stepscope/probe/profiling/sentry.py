@@ -52,6 +52,7 @@ class Sentry:
         self._garbage = Garbage(functools.partial(getattr, publisher, "steps"))
         self._sampled = time.perf_counter()
         self._launched: float | None = None
+        self._read_requests()  # Those from before the first step. The writer's thread would wake many steps later.
         recorder.writer.chores += (self._sample, self._read_requests)
 
     @contained("stack samples")
@@ -76,7 +77,7 @@ class Sentry:
                 self._answer(request)
             elif request.kind == "profile":
                 self._order(request)
-        if self._settings.profile:
+        if self._settings.profile or self._launched is not None:
             self._windows.pass_time(time.time() - self._launch_time())
 
     def _launch_time(self) -> float:
@@ -87,10 +88,14 @@ class Sentry:
 
     def _order(self, request: control.Request) -> None:
         workers = request.data.get("workers")
+        if request.data.get("replace"):
+            self._windows.drop_plans()
         if not workers or self._recorder.record.name in workers:
             with contextlib.suppress(StepscopeError):  # A later release may ask for what this one lacks.
                 for plan in parse_plans(request.data.get("profile")):
-                    self._windows.add(Order(plan, str(request.data.get("reason", "request")), request.name))
+                    order = Order(plan, str(request.data.get("reason", "request")), request.name)
+                    is_due = not plan.after or plan.after <= time.time() - self._launch_time()
+                    (self._windows.add if is_due else self._windows.add_later)(order)
 
     def _answer(self, request: control.Request) -> None:
         (step, phase), stack = self._loop.position(), stack_of(self._loop.thread)

@@ -54,7 +54,7 @@ class Windows:
         self._publisher = publisher
         self._makers = makers
         self._allowed = recorder.settings.profiling
-        self._arrived: collections.deque[Order] = collections.deque()
+        self._arrived: collections.deque[Order | None] = collections.deque()
         self._waiting: list[Order] = []
         self._open: dict[str, _Open] = {}
         self._numbers = itertools.count()
@@ -69,6 +69,15 @@ class Windows:
 
     def add(self, order: Order) -> None:
         self._arrived.append(order)
+        self.wake_at = 0
+
+    def add_later(self, order: Order) -> None:
+        self._later.append(order)
+
+    def drop_plans(self) -> None:
+        """Forget the windows of the settings, and close those that are open. Those that are added next stay."""
+        self._later = [order for order in self._later if order.reason != "settings"]
+        self._arrived.append(None)
         self.wake_at = 0
 
     def allow(self, allowed: bool) -> None:
@@ -115,11 +124,10 @@ class Windows:
         self._publisher.profiled |= any(each.collector.slows_steps for each in self._open.values())
         self._note_phases()
         self._step = step = self._publisher.steps
+        self.wake_at = math.inf  # Before the orders are taken, so that one that arrives meanwhile wakes us.
+        self._take_arrivals()
         for each in list(self._open.values()):
             self._advance(each, step)
-        self.wake_at = math.inf  # Before the orders are taken, so that one that arrives meanwhile wakes us.
-        while self._arrived:
-            self._waiting.append(self._arrived.popleft())
         waiting, self._waiting = self._waiting, []
         for order in waiting:
             # Until a model runs, this process may be no worker. Loader workers start before that.
@@ -136,6 +144,19 @@ class Windows:
         self._publisher.profiled |= self._publisher.slowed
         if not self._open or self._timeline.log is None:
             self._timeline.log = [] if self._open else None
+
+    def _take_arrivals(self) -> None:
+        while self._arrived:
+            if (order := self._arrived.popleft()) is not None:
+                self._waiting.append(order)
+                continue
+            self._waiting = [order for order in self._waiting if order.reason != "settings"]
+            for each in self._open.values():
+                if each.order.reason == "settings":
+                    each.window.give_up("stopped", "the profiling was changed")
+            ending, self.ending = self.ending, None
+            if ending is not None:
+                ending.stop()
 
     def _new_window(self, order: Order) -> Window:
         window = Window(self._recorder, next(self._numbers), order.plan, self._publisher.steps)
@@ -232,6 +253,7 @@ class Windows:
     @contained("profiling")
     def finish(self) -> None:
         self.wake_at = math.inf
+        self._take_arrivals()
         ending, self.ending = self.ending, None
         if ending is not None:
             self._hand_over(ending, self._parts["end"])
@@ -246,7 +268,7 @@ class Windows:
             self._close(each)
         if self._recorder.started:
             self._hand_over_start()
-        for order in (*self._waiting, *self._arrived, *self._later):
+        for order in (*self._waiting, *self._later):
             self._miss(order, f"the script ended first, after {steps:,} steps")
 
     def abandon(self) -> None:

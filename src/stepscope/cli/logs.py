@@ -1,0 +1,34 @@
+"""`stepscope logs`."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+from stepscope.cli.options import RunArgument
+from stepscope.format.errors import StepscopeError
+
+
+def logs(
+    run: RunArgument = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing until the job ends.")] = False,
+) -> None:
+    """Print the output of a job that runs in the background."""
+    from stepscope.format.layout import RunFolder
+    from stepscope.jobs.control import read_log
+    from stepscope.store.catalog import find_run, list_runs
+
+    jobs = [folder for folder in list_runs() if folder.output.exists()] if run is None else []
+    folder = jobs[-1] if jobs else RunFolder(find_run(run))
+    folder.read_manifest()
+    if not folder.output.exists():
+        raise StepscopeError(f"{folder} wrote to its terminal, so it has no log. `stepscope run --detach` keeps one.")
+    try:
+        for piece in read_log(folder, follow=follow):
+            sys.stdout.buffer.write(piece.encode())
+            sys.stdout.buffer.flush()
+    except KeyboardInterrupt:
+        print(f"\nstepscope: the job goes on. `stepscope stop {folder.short_name()}` ends it.", file=sys.stderr)
+        raise typer.Exit(130) from None

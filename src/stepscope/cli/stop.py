@@ -1,0 +1,88 @@
+"""`stepscope stop`."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stepscope.format.errors import StepscopeError
+
+if TYPE_CHECKING:
+    from stepscope.format.layout import RunFolder
+
+
+def stop(
+    run: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[RUN]", help="A run's folder or name, or an endpoint. Default: the one that is running."
+        ),
+    ] = None,
+    grace: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", min=0, help="How long the script may take to save (default: stop_grace)."),
+    ] = None,
+) -> None:
+    """End a run, by SIGTERM and later SIGKILL, and wait until it has its report."""
+    from stepscope.format.layout import RunFolder
+    from stepscope.jobs import control, endpoints
+    from stepscope.store.catalog import find_run
+    from stepscope.store.reader import Store
+
+    folder = _the_one_running() if run is None else RunFolder(find_run(run))
+    if run in endpoints.names() and not (folder.manifest.exists() and _is_running(folder)):
+        endpoints.delete(run)
+        _say(f"the endpoint {run} is deleted.")
+        return
+    if not _is_running(folder):
+        _say(f"{folder.short_name()} is not running ({Store(folder.path).status().detail}).")
+        return
+    if control.state_of(folder) is None and not _has_monitor(folder):
+        raise StepscopeError(f"no supervisor is beside {folder}, so it cannot be asked. End its script with `kill`.")
+    control.stop(folder, "request", grace)
+    _say(f"stopping {folder.short_name()} ...")
+    try:
+        while _is_running(folder):
+            time.sleep(control.POLL_SECONDS)
+    except KeyboardInterrupt:
+        _say(f"it goes on stopping. `stepscope stop --grace 0 {folder.short_name()}` kills it.")
+        raise typer.Exit(130) from None
+    _say(f"{folder.short_name()}: {Store(folder.path).status().detail}.")
+
+
+def _the_one_running() -> RunFolder:
+    """Never simply the newest: a training that is stopped by mistake is lost."""
+    from stepscope.store.catalog import list_runs
+
+    running = [folder for folder in list_runs() if folder.manifest.exists() and _is_running(folder)]
+    if len(running) == 1:
+        return running[0]
+    if not running:
+        raise StepscopeError("nothing that was started here is running. `stepscope ls --jobs` lists all jobs.")
+    raise StepscopeError(f"{len(running)} runs are running. Name one: {', '.join(f.short_name() for f in running)}.")
+
+
+def _is_running(folder: RunFolder) -> bool:
+    from stepscope.jobs.control import state_of
+    from stepscope.store.reader import Store
+
+    if (state := state_of(folder)) is not None:
+        return state.outcome is None
+    return Store(folder.path).status().state == "running"
+
+
+def _has_monitor(folder: RunFolder) -> bool:
+    """It takes a new one a moment to leave its record."""
+    from stepscope.format.processes import read_processes
+
+    records = [record for record in read_processes(folder) if record.is_alive()]
+    return any(r.role == "monitor" or (r.role == "launcher" and time.time() - r.started < 10) for r in records)
+
+
+def _say(text: str) -> None:
+    from stepscope.views.wording import printable
+
+    print(f"stepscope: {printable(text)}", file=sys.stderr)

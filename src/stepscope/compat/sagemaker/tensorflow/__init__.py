@@ -1,0 +1,5 @@
+"""The estimator for TensorFlow."""
+
+from stepscope.compat.sagemaker.tensorflow.estimator import TensorFlow
+
+__all__ = ["TensorFlow"]

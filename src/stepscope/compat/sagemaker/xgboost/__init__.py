@@ -1,0 +1,5 @@
+"""The estimator for XGBoost."""
+
+from stepscope.compat.sagemaker.xgboost.estimator import XGBoost
+
+__all__ = ["XGBoost"]

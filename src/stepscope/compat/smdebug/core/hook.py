@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import math
 import os
 import sys
@@ -14,7 +15,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from stepscope.compat.smdebug.core import singleton_utils
+from stepscope.compat.smdebug.core import serving, singleton_utils
 from stepscope.compat.smdebug.core.collection import Collection
 from stepscope.compat.smdebug.core.collection_manager import CollectionManager
 from stepscope.compat.smdebug.core.json_config import create_hook_from_json_config
@@ -96,8 +97,15 @@ class BaseHook:
 
         rank, size = self._rank_and_size()
         writers = size if self.save_all_workers else int(not rank)
-        self._output = Output(self.out_dir, self.worker, rank if size > 1 else None, writers, resumes=bool(last))
-        self.faults = self._output.faults
+        self._shared = serving.shared_steps(self.out_dir) if size == 1 else None
+        with self._shared.joining(self) if self._shared else contextlib.nullcontext() as seat:
+            self.worker = self.worker if seat is None else f"worker_{seat}"
+            resumes = bool(last or self._shared)
+            self._output = Output(self.out_dir, self.worker, rank if size > 1 else seat, writers, resumes=resumes)
+            self.faults = self._output.faults
+            self._first_step = self.step + 1
+            if size == 1:  # Ranks wait for their first step, since scripts clear the folder on every rank.
+                self._open()
         self._states = None if rank else self._states
         self._board = TensorBoard(self.tensorboard_dir, self.worker) if self.tensorboard_dir else None
         self._schedule: Schedule | None = None
@@ -105,14 +113,11 @@ class BaseHook:
         self._moment: Moment | None = None
         self._is_due = False
         self._sampling = Sampling()
-        self._first_step = self.step + 1
         self._indices: dict[tuple[str, str], int] = {}
         self._waiting_scalars: list[tuple[str, NDArray[Any], float]] = []
         self._waiting_tensors: dict[str, Any] = {}
         self._earlier_error = getattr(sys, "last_value", None)
         self._ends_at_exit = False
-        if size == 1:  # Ranks wait for their first step, since scripts clear the folder on every rank.
-            self._open()
         self._end_at_exit()
         singleton_utils.set_hook(self)
 
@@ -299,9 +304,10 @@ class BaseHook:
         started, span = time.perf_counter(), self._span
         if self._states is not None:
             self._note_state()
-        self.step += 1
-        self.mode_steps[self.mode] = self.mode_steps.get(self.mode, -1) + 1
-        self.mode_steps[ModeKeys.GLOBAL] = self.step
+        if self._shared is None:
+            self._count_step()
+        else:
+            self._shared.count_step(self)
         self._indices.clear()
         self._is_due, self._moment = False, None
         if span is None or not is_loss or span.backward_end or span.named is not self.mode:
@@ -320,6 +326,22 @@ class BaseHook:
             span.ours += time.perf_counter() - started
             if self._waiting_scalars:
                 self._save_scalars()
+
+    def _count_step(self) -> None:
+        self.step += 1
+        self.mode_steps[self.mode] = self.mode_steps.get(self.mode, -1) + 1
+        self.mode_steps[ModeKeys.GLOBAL] = self.step
+
+    @contained(RECORDING)
+    def _end_step(self) -> None:
+        """Hand the step over now, rather than when the next begins."""
+        if self._is_due:
+            self._save_custom_tensors_post_step()
+        elif self._moment is not None:
+            self._waiting_tensors.clear()  # They were this step's, and it is not saved.
+        self._is_due, self._moment = False, None
+        self._publish()
+        self._when_delivered(lambda: None, True)
 
     @contained("keeping the step numbers beside checkpoints")
     def _note_state(self) -> None:

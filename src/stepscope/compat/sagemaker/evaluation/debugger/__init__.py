@@ -1,0 +1,1 @@
+"""The documented conditions of SageMaker's debugger rules."""

@@ -25,11 +25,12 @@ DEMO := .venv/.demo
 DEV := .venv/.dev
 FRAMEWORKS := .venv/.frameworks
 SMDEBUG := .venv-smdebug/.beside
+SAGEMAKER := .venv-sagemaker/.installed
 OLD := .venv-py39/.numpy
 
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
-.PHONY: help demo test test-frameworks test-smdebug test-versions zoo bench test-old-python old-python lint format docs clean
+.PHONY: help demo test test-frameworks test-jobs test-originals test-versions zoo bench test-old-python old-python lint format docs clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-17s %s\n", $$1, $$2 }' Makefile
@@ -44,7 +45,11 @@ test: $(DEV) ## Run the tests. Those that lack Python 3.9 or Chromium skip, unle
 test-frameworks: $(FRAMEWORKS) ## Test Hugging Face, Lightning, TensorBoard and wandb for real
 	$(BIN)/pytest -n 2 tests/frameworks $(PYTEST_ARGS)
 
-test-smdebug: $(DEV) $(SMDEBUG) ## Run the same programs under the real smdebug and under ours, and compare
+test-jobs: $(DEV) ## Test jobs, endpoints and the example notebooks for real
+	$(if $(OLD_PYTHON),@$(MAKE) --no-print-directory old-python)
+	$(BIN)/pytest -n 2 tests/jobs $(PYTEST_ARGS)
+
+test-originals: $(DEV) $(SMDEBUG) $(SAGEMAKER) ## Compare ours with the real smdebug and the real SageMaker SDK
 	$(BIN)/pytest tests/differential $(PYTEST_ARGS)
 
 test-versions: $(VERSIONS:%=.venv-%/.installed) ## Test the probe on other versions of torch and Python. Needs 20 GB
@@ -105,6 +110,11 @@ $(SMDEBUG): $(BASE)
 	$(BIN)/python -m venv --clear .venv-smdebug
 	.venv-smdebug/bin/python $(PIP) smdebug==1.0.34 'numpy<2' pandas psutil requests six
 	echo "$$($(BIN)/python $(PACKAGES))" > "$$(.venv-smdebug/bin/python $(PACKAGES))/torch.pth"
+	@touch $@
+
+$(SAGEMAKER): $(BASE)
+	$(BIN)/python -m venv --clear $(@D)
+	$(@D)/bin/python $(PIP) sagemaker==2.257.6
 	@touch $@
 
 .venv-%/.installed: pyproject.toml

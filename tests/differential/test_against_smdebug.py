@@ -1,4 +1,4 @@
-"""The same programs under smdebug 1.0.34 and under stepscope. `make test-smdebug` installs it and runs these."""
+"""The same programs under smdebug 1.0.34 and under stepscope. `make test-originals` installs it and runs these."""
 
 import json
 import os

@@ -67,7 +67,8 @@ def _files(folder: Path, prefix: str, above: frozenset[Path] = frozenset()) -> d
     for entry in folder.iterdir():
         if entry.is_file():
             files[prefix + entry.name] = entry
-        elif entry.is_dir() and entry.name not in _LEFT_OUT and not (entry / "pyvenv.cfg").exists():
-            if entry.resolve() not in (*above, home().resolve()):
-                files |= _files(entry, f"{prefix}{entry.name}/", above)
+        elif entry.name in _LEFT_OUT or (entry / "pyvenv.cfg").exists():
+            continue
+        elif entry.is_dir() and entry.resolve() not in (*above, home().resolve()):
+            files |= _files(entry, f"{prefix}{entry.name}/", above)
     return files

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from stepscope.format.errors import StepscopeError
 
-_ASK_SITES = "import site; print(*[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE), *site.getsitepackages(), sep='\\n')"
+_ASK_SITES = """import site
+print(*[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE), *site.getsitepackages(), sep="\\n")"""
 _ASK_PACKAGES = "import sysconfig; print(sysconfig.get_path('purelib'))"
 
 

@@ -99,6 +99,8 @@ def upload(path: Path, uri: str, on_file: Callable[[Path], object] = lambda _: N
             fetch(str(file), local)
         else:
             with _remote(target) as (system, key):
+                if system.root_marker:  # It has real folders. In a bucket, this could create the bucket.
+                    system.makedirs(key.rpartition("/")[0], exist_ok=True)
                 system.put_file(str(file), key)
         on_file(file)
 
@@ -107,7 +109,7 @@ def check_reachable(uri: str) -> None:
     """Refuse a remote place that could not be written to later, for want of a package, credentials or the bucket."""
     if local_path(uri) is None:
         with _remote(uri) as (system, key):
-            system.info(key.lstrip("/").partition("/")[0])
+            system.info(key.partition("/")[0] or "/")
 
 
 def _entries(folder: Path) -> list[Path]:

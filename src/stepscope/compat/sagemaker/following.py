@@ -37,15 +37,16 @@ def checked(description: dict[str, Any]) -> dict[str, Any]:
 
 def print_logs(client: Client, name: str, wait: bool, log_type: str, deadline: float) -> None:
     news = _News(client, name, with_rules=log_type in ("All", "Rules"))
-    # Up to Training, so that the lines of a job that has ended stand in the order in which they came about.
-    description, line_is_open = news.tell(until="Training"), False
+    line_is_open = False
     for piece in control.read_log(StoredJob(name).run, follow=wait):
         if piece and log_type in ("All", "Training"):
+            if "Training" not in news.stages and not line_is_open:
+                news.tell(until="Training")  # Later stages come after the script's lines.
             sys.stdout.write(piece)
             line_is_open = not piece.endswith("\n")
         elif not piece:
             if not line_is_open:
-                description = news.tell()
+                news.tell()
             sys.stdout.flush()
             if time.monotonic() > deadline:
                 raise TimeoutError(f"the job {name} has not ended within the timeout. It goes on.")
@@ -62,14 +63,14 @@ class _News:
 
     def __init__(self, client: Client, name: str, with_rules: bool) -> None:
         self._client, self._name, self._with_rules = client, name, with_rules
-        self._stages: set[str] = set()
+        self.stages: set[str] = set()
         self._rules: dict[str, str] = {}
 
     def tell(self, until: str | None = None) -> dict[str, Any]:
         description = self._client.describe_training_job(TrainingJobName=self._name)
         for stage in description["SecondaryStatusTransitions"]:
-            if stage["Status"] not in self._stages:
-                self._stages.add(stage["Status"])
+            if stage["Status"] not in self.stages:
+                self.stages.add(stage["Status"])
                 start = stage["StartTime"].astimezone(datetime.timezone.utc)
                 print(f"{start:%Y-%m-%d %H:%M:%S} {stage['Status']} - {stage['StatusMessage']}")
             if stage["Status"] == until:

@@ -34,8 +34,7 @@ class Circumstances:
         job = cls(default_interval=_interval(hook.get("HookParameters") or {}, DEFAULT_SAVE_INTERVAL))
         for entry in hook.get("CollectionConfigurations") or ():
             name, parameters = entry["CollectionName"], entry.get("CollectionParameters") or {}
-            interval = _interval(parameters, job.default_interval)
-            job.intervals[name] = min(interval, job.intervals.get(name, interval))
+            job.intervals[name] = _interval(parameters, job.default_interval)
             job.regexes.setdefault(name, set()).update(listed(str(parameters.get("include_regex", ""))))
         return job
 

@@ -1,0 +1,1 @@
+"""Tables, statistics and charts of what the readers give."""

@@ -1,0 +1,1 @@
+"""Frames of events, and what is computed from them."""

@@ -81,19 +81,29 @@ def photograph(name):
     return pixels, scaled.permute(2, 0, 1)[None].contiguous()
 
 
-def record(model, image, out_dir):
+def watch(model, out_dir):
     schedule = smd.SaveConfig({PREDICT: smd.SaveConfigMode(save_interval=1)})
     hook = SaliencyHook(out_dir, save_config=schedule, include_regex="image|ResNet_input|fc_output|layer4_output")
     hook.register_module(model)
     hook.set_mode(PREDICT)
+    return hook
+
+
+def record(model, image, out_dir):
+    hook = watch(model, out_dir)
     hook.image_gradients(image.requires_grad_())
     model(image).max().backward()
     hook.close()
 
 
-def saliency(trial):
+def saliency(trial, step=0):
     """For each pixel, how strongly the best class's score depends on it."""
-    return np.abs(trial.tensor("gradient/image").value(0, PREDICT)[0]).max(axis=0)
+    return np.abs(trial.tensor("gradient/image").value(step, PREDICT)[0]).max(axis=0)
+
+
+def draw(pixels, found, file):
+    grey = (255 * np.minimum(found / np.quantile(found, 0.99), 1)).astype(np.uint8)
+    Image.fromarray(np.hstack([pixels, np.dstack([grey] * 3)])).save(file)
 
 
 def main():
@@ -107,9 +117,7 @@ def main():
     record(pretrained(), image, arguments.out / "run")
 
     trial = smd.create_trial(arguments.out / "run")
-    found = saliency(trial)
-    grey = (255 * np.minimum(found / np.quantile(found, 0.99), 1)).astype(np.uint8)
-    Image.fromarray(np.hstack([pixels, np.dstack([grey] * 3)])).save(arguments.out / "map.png")
+    draw(pixels, saliency(trial), arguments.out / "map.png")
     print(f"ImageNet class {trial.tensor('fc_output_0').value(0, PREDICT).argmax()}. See {arguments.out / 'map.png'}.")
 
 

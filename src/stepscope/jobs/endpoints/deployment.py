@@ -24,7 +24,7 @@ from stepscope.probe import startup
 
 _POLL_SECONDS = 0.02
 _LOG_LINES = 20
-_OF_THE_CALLERS_RUN = (JOB_VARIABLE, startup.RUN_VARIABLE, startup.MANIFEST_VARIABLE, startup.PROFILE_VARIABLE)
+_OF_THE_CALLERS_RUN = (JOB_VARIABLE, startup.RUN_VARIABLE, startup.MANIFEST_VARIABLE, "RANK", "WORLD_SIZE")
 
 
 @contextlib.contextmanager

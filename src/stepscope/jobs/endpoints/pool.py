@@ -52,13 +52,16 @@ class _Worker:
         self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self.process, self._reader, self._writer = process, reader, writer
-        self.is_ready = False
+        self.is_ready = self.was_asked = False
 
     async def ask(self, message: Message, seconds: float) -> Message:
         # A child that it forked may hold the socket open, so its end is watched as well.
         exchange, end = asyncio.create_task(self._exchange(message)), asyncio.create_task(self.process.wait())
         try:
             done, _ = await asyncio.wait((exchange, end), timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            self._signal(signal.SIGKILL)  # The server ends, and a busy worker would not notice.
+            raise
         finally:
             exchange.cancel()
             end.cancel()
@@ -91,11 +94,6 @@ class _Worker:
         names = {member.value: member.name for member in signal.Signals}
         return f"exited with code {code}" if code >= 0 else f"was killed by {names.get(-code, f'signal {-code}')}"
 
-    async def abandon(self) -> None:
-        """One that is still loading has nothing to save."""
-        self._signal(signal.SIGKILL)
-        await self.process.wait()
-
     def _signal(self, number: int) -> None:
         if self.process.returncode is None:
             with contextlib.suppress(ProcessLookupError):  # Not `send_signal`, which may reap it behind asyncio's back.
@@ -121,6 +119,7 @@ class Pool:
                     pass
         except TimeoutError:
             return refusal(503, "no worker became free in time. Send fewer requests at once, or start more workers.")
+        worker.was_asked = True
         try:
             answer = await worker.ask(request, seconds)
         except _Lost as lost:
@@ -162,7 +161,9 @@ class Pool:
                     self.loaded.set()
                 await worker.process.wait()
             finally:
-                log.info("worker %d %s", number, await worker.close())
+                log.info("worker %d %s", number, ending := await worker.close())
+        if not worker.was_asked:  # Replacing it without end would only burn a core.
+            raise StepscopeError(f"the worker {ending} before its first request")
 
     async def _start(self, group: int) -> _Worker:
         plan, (ours, theirs) = self._plan, socket.socketpair()
@@ -187,9 +188,6 @@ class Pool:
             answer = await worker.ask(Message(order.encode(), {}), plan.load_seconds)
         except _Lost as lost:
             raise StepscopeError(f"while it loaded the model, {lost}") from None
-        except asyncio.CancelledError:
-            await worker.abandon()
-            raise
         if answer.status != 200:
             raise StepscopeError(f"the model did not load: {answer.body.decode()}")
         worker.is_ready = True

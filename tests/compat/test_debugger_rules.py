@@ -111,7 +111,7 @@ def test_other_series_than_the_training_loss_can_be_judged():
 
 def test_overfit_is_a_gap_that_outlasts_its_patience():
     rows = epochs([2, 1, 0.5, 0.3, 0.2], [1.5, 1.2, 0.5, 0.5, 0.5])
-    assert fires_at("Overfit", rows) == fires_at("Overfit", *([row] for row in rows)) == 50
+    assert fires_at("Overfit", rows) == fires_at("Overfit", *(rows[start : start + 6] for start in range(0, len(rows), 6))) == 50
     assert fires_at("Overfit", rows, patience=0) == 20
     assert fires_at("Overfit", rows, patience=0, start_step=25) == 40
     assert fires_at("Overfit", rows, ratio_threshold=1) == "NoIssuesFound"

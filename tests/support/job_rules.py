@@ -28,13 +28,16 @@ def request(*debugger, profiler=(), output="s3://sagemaker-us-east-1-00000000000
 def evaluated(asked, *pieces, ends=True, **circumstances):
     """The request's one rule after these rows, and its verdict."""
     job, (configuration,) = Circumstances.of(asked), configurations(asked)
-    evaluation = Evaluation(configuration, configuration.built_in(job), 10)
+    rule = configuration.built_in(job)
+    evaluation = Evaluation(configuration, rule, rule.reads, 10)
     for piece in pieces:
-        evaluation.engine.observe(piece if isinstance(piece, Tables) else tables(piece))
+        evaluation.engine.observe(
+            Tables({name: rows for name, rows in tables(piece)._arrow.items() if name in rule.reads})
+        )
     vars(job).update(has_ended=ends, **circumstances)
     verdict = evaluation.verdict(is_final=ends)
     assert not evaluation.engine.failures
-    return evaluation.rule, verdict
+    return rule, verdict
 
 
 def measured(step, values, **columns):

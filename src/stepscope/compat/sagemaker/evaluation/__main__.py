@@ -18,7 +18,13 @@ def main(name: str) -> int:
     job, targets = StoredJob(name), parse_targets(json.loads(os.environ.pop(NOTIFY_VARIABLE, "[]")))
     faults = Faults(job.run)
 
-    # Imported only now, so that no signal ends the process while pandas loads.
+    def has_no_rules() -> bool:
+        return not any(rules for key, rules in job.request().items() if key.endswith("RuleConfigurations"))
+
+    if pacing.until_the_end(has_no_rules) and has_no_rules():
+        return 0
+
+    # Imported only now, since a job with no rule should not pay for pandas.
     from stepscope.compat.sagemaker.evaluation.evaluator import Evaluator
 
     evaluator = Evaluator(job, targets)

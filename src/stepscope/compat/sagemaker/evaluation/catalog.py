@@ -15,4 +15,4 @@ DEBUGGER_RULES: dict[str, type[Condition]] = {
     and value.__module__ == module.__name__
     and not name.startswith("_")
 }
-PROFILER_RULES: dict[str, type[Condition]] = {rule.name: rule for rule in (*PARTS, ProfilerReport)}
+PROFILER_RULES: dict[str, type[Condition]] = {"ProfilerReport": ProfilerReport, **{rule.name: rule for rule in PARTS}}

@@ -17,9 +17,11 @@ from stepscope.compat.sagemaker.evaluation.configuration import Configuration, c
 from stepscope.compat.sagemaker.evaluation.evaluations import Evaluation, Feed, Verdict
 from stepscope.compat.sagemaker.evaluation.other_trials import trial_of
 from stepscope.compat.sagemaker.stored_job import StoredJob
+from stepscope.compat.smdebug.rules.adapter import _Adapter
 from stepscope.format import home
 from stepscope.format.errors import unknown_name
 from stepscope.format.files import strict_json
+from stepscope.format.rows import TABLES
 from stepscope.jobs import storage
 from stepscope.rules import Finding, Rule, custom
 from stepscope.rules.time_limit import call_within
@@ -72,23 +74,25 @@ def load(job: StoredJob, configuration: Configuration, seconds: float) -> Rule:
         raise unknown_name(f"rule in {source}:", configuration.rule, classes)
     kind = classes[configuration.rule]
     values = typed(kind, configuration.parameters)
-    is_smdebugs = hasattr(kind, "theirs")
     if others := [str(trial_of(other)) for other in configuration.other_trials]:
-        values["other_trials"] = others if is_smdebugs else ",".join(others)
+        values["other_trials"] = others if _is_smdebugs(kind) else ",".join(others)
     rule = call_within(lambda: kind.configured(values), seconds)
     if isinstance(rule, BaseException):
         raise rule
-    # smdebug's kind opens a trial on the folder that its rows come from.
-    vars(rule)["reads"] = (
-        ["saved"] if is_smdebugs else ["events", "steps", "scalars", "stats", "system", "spans", "stacks"]
-    )
     return rule
+
+
+def _is_smdebugs(rule: type[Rule]) -> bool:
+    return issubclass(rule, _Adapter)
 
 
 def _evaluate(job: StoredJob, configuration: Configuration) -> Verdict:
     store = Store(job.run.path)
     seconds = store.manifest.settings.rule_timeout
-    evaluation = Evaluation(configuration, load(job, configuration, seconds), seconds)
+    rule = load(job, configuration, seconds)
+    # smdebug's kind opens a trial on the folder that its rows come from.
+    reads = {"saved"} if _is_smdebugs(type(rule)) else TABLES.keys() - {"saved"}
+    evaluation = Evaluation(configuration, rule, reads, seconds)
     feed, verdicts = Feed(job, store, Circumstances()), list[Verdict]()
     feed.evaluations.append(evaluation)
 

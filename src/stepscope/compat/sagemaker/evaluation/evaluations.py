@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -15,7 +15,6 @@ from stepscope.compat.sagemaker.evaluation.other_trials import hook_folder
 from stepscope.compat.sagemaker.stored_job import StoredJob
 from stepscope.format.job_state import read_job
 from stepscope.format.layout import RunFolder
-from stepscope.format.rows import TABLES
 from stepscope.rules import Finding, Rule, Tables
 from stepscope.rules.engine import Engine, explain
 from stepscope.store.reader import Follower, Store
@@ -36,9 +35,9 @@ class Verdict(NamedTuple):
 
 
 class Evaluation:
-    def __init__(self, configuration: Configuration, rule: Rule, seconds: float) -> None:
+    def __init__(self, configuration: Configuration, rule: Rule, reads: Iterable[str], seconds: float) -> None:
         self.configuration, self.rule = configuration, rule
-        self.reads = set(getattr(rule, "reads", TABLES))
+        self.reads = set(reads)
         self.engine = Engine([rule], seconds)
 
     def verdict(self, *, is_final: bool) -> Verdict | None:

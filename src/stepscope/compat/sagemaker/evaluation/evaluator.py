@@ -68,7 +68,7 @@ class Evaluator:
                     self._custom.append(CustomRule(self._job, configuration))
                     continue
                 rule, seconds = configuration.built_in(self._circumstances), self._store.manifest.settings.rule_timeout
-                self._evaluations.append(Evaluation(configuration, rule, seconds))
+                self._evaluations.append(Evaluation(configuration, rule, rule.reads, seconds))
                 self._feeds[-1].evaluations.append(self._evaluations[-1])
             except Exception as error:
                 self._note(configuration, Verdict.of_failure(configuration.rule, error))

@@ -122,7 +122,7 @@ def _notebook(job: StoredJob) -> str:
     cells = [("markdown", f"# Profiler report of {job.name}"), ("code", opening)]
     for chart, title in _CHARTS.items():
         cells += [("markdown", f"## {title}"), ("code", f"run.plot.{chart}()")]
-    unexecuted = {"execution_count": None, "outputs": []}
+    unexecuted: dict[str, object] = {"execution_count": None, "outputs": []}
     notebook = {
         "cells": [
             {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from stepscope.compat.sagemaker.evaluation.condition import Condition
 from stepscope.rules import Tables, parameter
@@ -14,7 +14,7 @@ PATIENCE = "system samples before the first verdict"
 
 @dataclasses.dataclass
 class ProfilerRule(Condition):
-    reads = ("steps", "system")
+    reads: ClassVar[tuple[str, ...]] = ("steps", "system")
 
     scan_interval_us: float = parameter(60e6, "microseconds between two verdicts", least=1)
 

@@ -12,17 +12,32 @@ if TYPE_CHECKING:
 
 __all__ = ["install"]
 
-_PACKAGES = ("smdebug", "sagemaker", "smdebug_rulesconfig")
+_SDK = ("sagemaker", "smdebug_rulesconfig")
+_PACKAGES = {"smdebug"}  # Those that are aliased. A script under a plain `stepscope run` may need the real SDK.
 
 
 def install() -> None:
-    """Make `import smdebug` give stepscope's, even where the original is installed, and in spawned children."""
-    _alias()
+    """Make `import smdebug` and `import sagemaker` give stepscope's, in spawned children too.
+
+    They win over the originals, where those are installed.
+    """
+    _alias(*_SDK)
     if (folder := os.path.join(os.path.dirname(__file__), "path")) not in sys.path:
         sys.path.insert(1, folder)
 
 
-def _alias() -> None:
+def _attach() -> None:
+    """At the start of a process under `stepscope run`, before the probe."""
+    if not (os.environ.get("TRAINING_JOB_NAME") and os.environ.get("STEPSCOPE_JOB")):
+        return _alias()
+    from stepscope.compat import in_job
+
+    _alias(*_SDK)
+    return in_job.attach()
+
+
+def _alias(*more: str) -> None:
+    _PACKAGES.update(more)
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] in _PACKAGES and not getattr(module, "__name__", "").startswith(__name__):
             del sys.modules[name]

@@ -31,7 +31,7 @@ def _attach():
     from stepscope import compat
     from stepscope.probe import startup
 
-    compat._alias()
+    compat._attach()
     startup.attach()
 
 

@@ -15,10 +15,11 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from stepscope.compat.smdebug.core import serving, singleton_utils
+from stepscope.compat.smdebug.core import job, serving, singleton_utils
 from stepscope.compat.smdebug.core.collection import Collection
 from stepscope.compat.smdebug.core.collection_manager import CollectionManager
 from stepscope.compat.smdebug.core.json_config import create_hook_from_json_config
+from stepscope.compat.smdebug.core.locations import local_folder
 from stepscope.compat.smdebug.core.logger import get_logger
 from stepscope.compat.smdebug.core.modes import ModeKeys
 from stepscope.compat.smdebug.core.output import Output
@@ -66,13 +67,14 @@ class BaseHook:
     ) -> None:
         if not isinstance(out_dir, (str, os.PathLike)) or not os.fspath(out_dir):
             raise SMDebugRuntimeError(f"out_dir is {out_dir!r}, but must be the folder to record to.")
-        if "://" in str(out_dir) or "://" in str(tensorboard_dir):
-            raise SMDebugRuntimeError(f"cannot record to {out_dir}: only local folders are supported. Give a path.")
+        out_dir = job.in_place_of(os.fspath(out_dir))
+        folder = local_folder(out_dir, "record to")
         if reduction_config is not None and not isinstance(reduction_config, ReductionConfig):
             raise SMDebugTypeError(f"reduction_config is {reduction_config!r}, but must be a ReductionConfig.")
         self.out_dir = os.path.expanduser(out_dir)
         beside = os.path.join(self.out_dir, "tensorboard") if export_tensorboard else None
         self.tensorboard_dir = os.path.expanduser(tensorboard_dir) if tensorboard_dir else beside
+        board = self.tensorboard_dir and local_folder(self.tensorboard_dir, "record to")
         self.dry_run, self.save_all, self.include_regex = dry_run, save_all, include_regex
         self.save_config = SaveConfig.parse(save_config)
         self.reduction_config = reduction_config or ReductionConfig(save_raw_tensor=True)
@@ -85,6 +87,8 @@ class BaseHook:
         self.include_collections = list(dict.fromkeys(included))
         self.logger = get_logger()
         self.mode = ModeKeys.GLOBAL
+        self._has_set_mode = False
+        self._is_jobs = job.owns(folder)
         self.worker = self._get_worker_name()
         self.save_all_workers = include_workers == "all"
 
@@ -95,19 +99,19 @@ class BaseHook:
         self.step = last.step if last else -1
         self.mode_steps = {**(last.mode_steps if last else {}), ModeKeys.GLOBAL: self.step}
 
-        rank, size = self._rank_and_size()
+        rank, size = self._place()
         writers = size if self.save_all_workers else int(not rank)
-        self._shared = serving.shared_steps(self.out_dir) if size == 1 else None
+        self._shared = serving.shared_steps(folder) if size == 1 else None
         with self._shared.joining(self) if self._shared else contextlib.nullcontext() as seat:
             self.worker = self.worker if seat is None else f"worker_{seat}"
-            resumes = bool(last or self._shared)
-            self._output = Output(self.out_dir, self.worker, rank if size > 1 else seat, writers, resumes=resumes)
+            resumes, number = bool(last or self._shared), rank if size > 1 else seat
+            self._output = Output(folder, self.worker, number, writers, resumes=resumes, is_jobs=self._is_jobs)
             self.faults = self._output.faults
             self._first_step = self.step + 1
             if size == 1:  # Ranks wait for their first step, since scripts clear the folder on every rank.
                 self._open()
         self._states = None if rank else self._states
-        self._board = TensorBoard(self.tensorboard_dir, self.worker) if self.tensorboard_dir else None
+        self._board = TensorBoard(board, self.worker) if board else None
         self._schedule: Schedule | None = None
         self._span: Span | None = None
         self._moment: Moment | None = None
@@ -120,10 +124,15 @@ class BaseHook:
         self._ends_at_exit = False
         self._end_at_exit()
         singleton_utils.set_hook(self)
+        if self._is_jobs:
+            job.adopt(self)
 
     @classmethod
     def create_from_json_file(cls: type[_Hook], json_file_path: str | None = None) -> _Hook:
-        return create_hook_from_json_config(cls, json_file_path)
+        if (automatic := job.hand_over(cls, json_file_path)) is None:
+            return create_hook_from_json_config(cls, json_file_path)
+        singleton_utils.set_hook(automatic)
+        return automatic
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.out_dir!r}, step {self.step}, {self.mode.name}>"
@@ -139,7 +148,7 @@ class BaseHook:
         """It applies from the next step on."""
         if not isinstance(mode, ModeKeys):
             raise SMDebugValueError(f"the mode is {mode!r}, but must be modes.TRAIN, EVAL, PREDICT or GLOBAL.")
-        self.mode = mode
+        self.mode, self._has_set_mode = mode, True
         self.mode_steps.setdefault(mode, -1)
 
     def get_collection(self, name: str, create: bool = True) -> Collection:
@@ -194,10 +203,13 @@ class BaseHook:
         self._close(None)
 
     def _get_worker_name(self) -> str:
-        return f"worker_{self._rank_and_size()[0]}"
+        return f"worker_{self._place()[0]}"
 
     def _get_num_workers(self) -> int:
-        return self._rank_and_size()[1]
+        return self._place()[1]
+
+    def _place(self) -> tuple[int, int]:
+        return job.among_hosts(*self._rank_and_size()) if self._is_jobs else self._rank_and_size()
 
     def _write_inputs(self, name: str, inputs: object) -> None:
         if self._is_due:
@@ -297,6 +309,18 @@ class BaseHook:
 
     def _prepare_collections(self) -> None:
         """The last chance to change the collections."""
+
+    def _pass_over_step(self) -> bool:
+        """If nothing is due at the next step, only count it: it gets no row, and not even its loss is read."""
+        if self._output.writes and self._prepared().begin(self.mode, self.mode_steps.get(self.mode, -1) + 1):
+            return False
+        if self._states is not None:
+            self._note_state()
+        self._count_step()
+        self._is_due, self._moment = False, None
+        if self._span is not None:
+            self._publish()
+        return True
 
     @contained(RECORDING)
     def _begin_step(self, model: str, trains: bool, is_loss: bool) -> None:

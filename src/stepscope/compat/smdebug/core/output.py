@@ -12,6 +12,7 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
+from stepscope.compat.smdebug.core import job
 from stepscope.compat.smdebug.core.spans import Span
 from stepscope.compat.smdebug.exceptions import SMDebugRuntimeError
 from stepscope.format import tensor_file
@@ -39,14 +40,18 @@ def is_fed_by_this_thread(folder: RunFolder) -> bool:
 
 
 class Output:
-    """`rank` is None in a job of one process. `writers` is how many processes write, or 0 if this one does not."""
+    """`rank` is None in a job of one process. `writers` is how many processes write, or 0 if this one does not.
 
-    def __init__(self, path: str, worker: str, rank: int | None, writers: int, *, resumes: bool) -> None:
+    `is_jobs` says that the folder is a training job's, which is open to its processes until the job ends.
+    """
+
+    def __init__(self, path: str, worker: str, rank: int | None, writers: int, *, resumes: bool, is_jobs: bool) -> None:
         self.folder = RunFolder(path)
         self.faults = Faults(self.folder)
         self.thread = threading.get_ident()
         self._facts = {"worker": worker, "num_workers": writers}
         self._rank = rank
+        self._is_jobs = is_jobs
         self._pid = os.getpid()
         self._writes = writers > 0
         self._wish = Wish([Selection("", 1)], set())
@@ -58,7 +63,7 @@ class Output:
         name = "notebook" if "ipykernel" in script else script if script.endswith(".py") else "python"
         self.recorder = Recorder(self.folder, Manifest.new(name, [sys.executable, *sys.argv], _settings()))
         if self._writes:
-            self._check(resumes)
+            self._check(resumes or is_jobs)
         if self._writes:
             _latest[str(self.folder.path)] = self
 
@@ -85,13 +90,22 @@ class Output:
         if earlier is not None:  # Such as a notebook's cell that is run again.
             earlier.retire()
         if any(record.is_alive() and record.pid != self._pid for record in own):
-            say(f"another process is recording to {folder}, so this one does not. Give each an out_dir of its own.")
-            self._writes = False
+            self._give_way()
             return
         try:
             folder.workers.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise SMDebugRuntimeError(f"cannot create {folder}: {reason(error)}. Choose another out_dir.") from None
+        if self._is_jobs and not job.claim_for_host(folder, str(self._facts["worker"])):
+            self._give_way()
+
+    def _give_way(self) -> None:
+        self._writes, folder, worker = False, self.folder, self._facts["worker"]
+        if self._is_jobs:
+            way_out = "In one process group each would have a name of its own."
+            self.faults.warn("twins", f"several processes are {worker}, and only the first saves tensors. {way_out}")
+        else:
+            say(f"another process is recording to {folder}, so this one does not. Give each an out_dir of its own.")
 
     def open(self, first_step: int) -> None:
         """Begin an attempt. Its steps from `first_step` on replace those that an earlier attempt has."""
@@ -107,6 +121,10 @@ class Output:
         recorder.record.unobserved = notes.unobserved
         recorder.writer.keeps_folder = False
         recorder.start(self._rank)
+        if recorder.record.name.startswith("process"):  # Another took the name since the check.
+            recorder.close()
+            self._give_way()
+            return
         self._closed = False
         self._counts.clear()
         recorder.event(0, "hook", "smdebug", None, {**self._facts, "first_step": first_step})
@@ -121,6 +139,8 @@ class Output:
             return
         recorder, mode = self.recorder, span.mode
         self._tell()
+        if span.earlier:
+            self._counts |= collections.Counter(span.earlier)
         span.index, span.train_step = self._counts[mode], self._counts["train"]
         self._counts[mode] += 1
         wholes = span.wholes()
@@ -166,7 +186,7 @@ class Output:
             self._tell()
         self._closed = True
         self.recorder.close(error)
-        if not deleted:
+        if not deleted and not self._is_jobs:  # A job's script is not to load Arrow for this.
             self._seal()
 
     def _seal(self) -> None:

@@ -9,6 +9,7 @@ from stepscope.compat.smdebug.core.collection import SCALAR_COLLECTIONS, Collect
 from stepscope.compat.smdebug.core.modes import ModeKeys
 from stepscope.compat.smdebug.core.reduction_config import ReductionConfig
 from stepscope.compat.smdebug.core.save_config import SaveConfig
+from stepscope.format.hook_names import LOSS_REGEX
 
 if TYPE_CHECKING:
     from stepscope.compat.smdebug.core.hook import BaseHook
@@ -63,6 +64,9 @@ class Schedule:
                 due[collection.name] = tuple((collection.reduction_config or self._hook.reduction_config)._parts())
         self._plans = self._plans_by_due.setdefault(tuple(due.items()), {})
         return bool(due)
+
+    def has_only_losses_due(self) -> bool:
+        return self._due.keys() <= {"losses"} and self._hook.get_collection("losses").include_regex == [LOSS_REGEX]
 
     def plan(self, name: str) -> Plan | None:
         if name not in self._plans:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeVar
 
+from stepscope.compat.smdebug.core import job
 from stepscope.compat.smdebug.exceptions import SMDebugTypeError
 
 if TYPE_CHECKING:
@@ -17,12 +19,29 @@ _current: BaseHook | None = None
 
 
 def get_hook(*, json_config_path: str | None, hook_class: type[_Hook], create_if_not_exists: bool) -> _Hook | None:
-    if os.environ.get("USE_SMDEBUG", "").lower() in ("0", "false", "f", "no", "n", "off"):
+    if is_switched_off():
         return None
     if create_if_not_exists and not isinstance(_current, hook_class):
         with contextlib.suppress(FileNotFoundError):
             hook_class.create_from_json_file(json_config_path)
+    elif _current is None and (automatic := job.hand_over(hook_class, None)) is not None:
+        set_hook(automatic)
     return _current if isinstance(_current, hook_class) else None
+
+
+def is_switched_off() -> bool:
+    return os.environ.get("USE_SMDEBUG", "").lower() in ("0", "false", "f", "no", "n", "off")
+
+
+@contextlib.contextmanager
+def unchanged() -> Iterator[None]:
+    """A hook that is made inside does not become the process-wide one."""
+    global _current
+    before = _current
+    try:
+        yield
+    finally:
+        _current = before
 
 
 def set_hook(custom_hook: BaseHook) -> None:

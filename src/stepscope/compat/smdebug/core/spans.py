@@ -47,6 +47,7 @@ class Span:
         self.backward_end = self.end = self.ours = self.ours_in_forward = self.ours_in_backward = 0.0
         self.ended_at = 0.0
         self.index = self.train_step = 0
+        self.earlier: dict[str, int] = {}  # The steps before it, by mode, where some of them have no span.
         self.file: str | None = None
 
     @property

@@ -97,7 +97,13 @@ class Hook(BaseHook):
             return self._refuse(
                 f"the value of {tensor_name!r} is a {type(tensor_value).__name__}, but must be a tensor."
             )
+        if (found_at := self._indices.pop((tensor_name, "found"), None)) is not None:
+            self._indices[tensor_name, "output"] = found_at  # It takes the place of what the job saved by itself.
         return self._write_outputs(tensor_name, tensor_value)
+
+    def _write_found_loss(self, name: str, loss: object) -> None:
+        self._indices.setdefault((name, "found"), self._indices.get((name, "output"), 0))
+        self._write_outputs(name, loss)
 
     def count_parameters(self, model: nn.Module) -> int:
         return sum(each.numel() for each in model.parameters() if each.requires_grad and not is_lazy(each))
@@ -146,19 +152,28 @@ class Hook(BaseHook):
 
     @contained(RECORDING)
     def _register(self, root: nn.Module, named: dict[nn.Module, str]) -> None:
-        model, compiled = root._get_name(), dict(root.named_children()).get("_orig_mod")
+        compiled = dict(root.named_children()).get("_orig_mod")
         carrier = root if compiled is None or root._forward_hooks is not compiled._forward_hooks else compiled
         for module, name in named.items():
             self._name(module, name)
             if module is not compiled:
                 self._tap_output(carrier if module is root else module, module)
-            if not module._modules and not isinstance(module, _ADDS_NOTHING) and module is not root:
-                self._labels[model, unwrapped(name), False] = Label(model, unwrapped(name), 0, type(module).__name__)
+            self._label_layer(root, module, name)
         self._put(
             Tap(lambda inputs, _: self.forward_pre_hook(root, inputs), lambda: self._wants("call")), carrier, True
         )
         self._put(Tap(lambda *_: self._after_forward(root), lambda: "call"), carrier, False)
         self._tap_parameters(root)
+
+    def _label_layer(self, root: nn.Module, module: nn.Module, name: str) -> None:
+        if not module._modules and not isinstance(module, _ADDS_NOTHING) and module is not root:
+            model, path = root._get_name(), unwrapped(name)
+            self._labels[model, path, False] = Label(model, path, 0, type(module).__name__)
+
+    def _label_parameter(self, model: str, name: str, position: int) -> None:
+        path = origin_of(f"{model}_{name}", model).name
+        layer = self._labels.get((model, path.rpartition(".")[0], False))
+        self._labels[model, path, True] = Label(model, path, position, layer.layer_type if layer else "")
 
     def _put(self, tap: Tap, module: nn.Module, before: bool) -> None:
         try:
@@ -212,9 +227,7 @@ class Hook(BaseHook):
         model, tapped = root._get_name(), self._tapped
         for position, (name, parameter) in enumerate(root.named_parameters()):
             if id(parameter) not in tapped and not is_lazy(parameter):
-                path = origin_of(f"{model}_{name}", model).name
-                layer = self._labels.get((model, path.rpartition(".")[0], False))
-                self._labels[model, path, True] = Label(model, path, position, layer.layer_type if layer else "")
+                self._label_parameter(model, name, position)
                 if parameter.requires_grad and parameter.is_leaf:
                     tapped[id(parameter)] = parameter
                     parameter.register_hook(self.backward_hook(f"{model}_{name}"))

@@ -44,6 +44,11 @@ def _skipped(function: _Function) -> _Function:
     return function
 
 
+def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Keywords count only in a call that has no tensor by position."""
+    return args if not kwargs or numbered(args, "input") else (*args, *kwargs.values())
+
+
 class Tap:
     """Calls `listen(inputs, outputs)` at each real call of a module: not at a recomputation, nor while tracing.
 
@@ -60,7 +65,7 @@ class Tap:
         number, listen, breaking = self.number, self.listen, _disable_dynamo(self.listen)
 
         def tap(module: nn.Module, args: Any, kwargs: Any, outputs: Any = None) -> Any:
-            inputs = args if not kwargs or numbered(args, "input") else (*args, *kwargs.values())
+            inputs = inputs_of(args, kwargs)
             if not _is_traced():
                 return listen(inputs, outputs) if is_eager() else None
             wanted = _wanted(number)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import time
 
+from stepscope.compat.smdebug.core import job
 from stepscope.compat.smdebug.exceptions import MissingCollectionFiles
 from stepscope.compat.smdebug.trials.probed import ProbedRun
 from stepscope.compat.smdebug.trials.sources import HookRun, OldRun, Source
 from stepscope.format.errors import StepscopeError
+from stepscope.format.hook_names import END_MARKER
 from stepscope.format.layout import RunFolder
 from stepscope.probe.recorder import flush_all
 from stepscope.store.catalog import find_run
@@ -16,12 +18,21 @@ from stepscope.store.reader import Store
 from stepscope.store.smdebug.folder import is_old_folder, patience_seconds
 
 _POLL_SECONDS = 0.1
+_PARTS_OF_AN_OLD_RUN = ("index", "events", "collections", "claim.smd")
 
 
 def open_source(path: str, timeout: float) -> Source:
     folder, started = RunFolder(path), time.monotonic()
     flush_all()
-    while not (os.path.isfile(folder.manifest) or is_old_folder(folder.path)):
+    while not _holds_a_run(folder):
+        if timeout and job.is_under_way(folder):
+            time.sleep(_POLL_SECONDS)
+            continue
+        if (folder.path / END_MARKER).exists() and not _holds_a_run(folder):
+            raise MissingCollectionFiles(
+                f"the training has ended, and saved no tensors to {folder}. A job saves them once its script calls "
+                "a PyTorch model."
+            )
         # A distributed job makes this folder at once, and the rest after its first step.
         is_starting = folder.workers.is_dir() and time.time() - folder.workers.stat().st_mtime < patience_seconds()
         if not is_starting and time.monotonic() - started >= timeout:
@@ -37,6 +48,13 @@ def open_source(path: str, timeout: float) -> Source:
     while not (records := store.processes()) and time.monotonic() - started < timeout:
         time.sleep(_POLL_SECONDS)
     return (ProbedRun if any(record.role == "launcher" for record in records) else HookRun)(store)
+
+
+def _holds_a_run(folder: RunFolder) -> bool:
+    """A job leaves the end marker even if no hook has run."""
+    if os.path.isfile(folder.manifest):
+        return True
+    return is_old_folder(folder.path) and any((folder.path / part).exists() for part in _PARTS_OF_AN_OLD_RUN)
 
 
 def _absence(folder: RunFolder, timeout: float) -> str:

@@ -14,11 +14,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from stepscope.compat.smdebug.core import job
 from stepscope.compat.smdebug.core.collection import Collection
 from stepscope.compat.smdebug.core.collection_manager import NETWORK_COLLECTIONS, CollectionManager
 from stepscope.compat.smdebug.exceptions import SMDebugError
 from stepscope.format import tensor_file
 from stepscope.format.errors import StepscopeError, reason
+from stepscope.format.hook_names import END_MARKER
 from stepscope.format.rows import SavedRow
 from stepscope.probe.recorder import flush_all
 from stepscope.store.reader import Store
@@ -115,6 +117,8 @@ class HookRun(Source):
         self._names: dict[str, str] = {}
 
     def new_rows(self) -> Iterator[pa.Table | Restart]:
+        is_marked = (self.store.folder.path / END_MARKER).exists()  # Asked first, so that no step is missed.
+        goes_on = job.is_under_way(self.store.folder)  # Another of its processes may still come.
         self._read_status()
         for new in self._follower.new_rows():
             for event in new.events("hook", "collection"):
@@ -129,7 +133,11 @@ class HookRun(Source):
                 own = rows["worker"][0].as_py()  # A segment has one writer.
                 self.workers.add(worker := self._names.get(own) or worker_name(own))
                 yield rows.set_column(0, "worker", pa.repeat(worker, len(rows)))
-        if self.ended and len(self.workers) < self.num_workers:  # A rank may not have got to its first step yet.
+        if goes_on:
+            self.ended, self.death = False, None
+        elif is_marked:
+            self.ended = True
+        elif self.ended and len(self.workers) < self.num_workers:  # A rank may not have got to its first step yet.
             last_sign = max(record.heartbeat for record in self.store.processes())
             if 0 <= time.time() - last_sign < _LATE_WORKER_SECONDS:
                 self.ended, self.death = False, None

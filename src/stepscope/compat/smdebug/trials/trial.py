@@ -8,24 +8,27 @@ import re
 import time
 import warnings
 from collections.abc import Iterable, KeysView
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from numpy.typing import NDArray
 
 from stepscope.compat.smdebug.core.collection import Collection, compiled
+from stepscope.compat.smdebug.core.locations import local_folder
 from stepscope.compat.smdebug.core.logger import get_logger
 from stepscope.compat.smdebug.core.modes import ModeKeys
 from stepscope.compat.smdebug.core.output import is_fed_by_this_thread
 from stepscope.compat.smdebug.core.tensor import StepState, Tensor
 from stepscope.compat.smdebug.exceptions import (
     NoMoreData,
-    SMDebugNotImplementedError,
     SMDebugTypeError,
     SMDebugValueError,
     StepNotYetAvailable,
     StepUnavailable,
     TensorUnavailable,
 )
+
+if TYPE_CHECKING:
+    from stepscope.compat.smdebug.trials.profiler_trial import ProfilerTrial
 
 GLOBAL = ModeKeys.GLOBAL
 
@@ -63,7 +66,7 @@ class Trial:
         self.logger = get_logger()
         self.dynamic_refresh = True
         self.loaded_all_steps = False  # Until the first query: programs loop `while not trial.loaded_all_steps`.
-        self._source = open_source(self.path, timeout)
+        self._source = open_source(local_folder(self.path, "read"), timeout)
         self._index = Index(self._source, (start, end))
         self._tensors: dict[str, Tensor] = {}
         self._waits = True
@@ -251,27 +254,40 @@ class LocalTrial(Trial):
 
 class S3Trial(Trial):
     def __init__(self, name: str, bucket_name: str, prefix_name: str, **kwargs: Any) -> None:
-        raise SMDebugNotImplementedError(
-            f"cannot read s3://{bucket_name}/{prefix_name}: only local folders are supported. Copy it here first."
-        )
+        self.bucket_name, self.prefix_name = bucket_name, prefix_name
+        super().__init__(name, f"s3://{bucket_name}/{prefix_name}", **kwargs)
 
 
+@overload
+def create_trial(
+    path: str | os.PathLike[str], name: str | None = None, profiler: Literal[False] = False, **kwargs: Any
+) -> Trial: ...
+@overload
+def create_trial(
+    path: str | os.PathLike[str], name: str | None = None, *, profiler: Literal[True], **kwargs: Any
+) -> ProfilerTrial: ...
 def create_trial(
     path: str | os.PathLike[str],
     name: str | None = None,
     profiler: bool = False,
     output_dir: str = "/opt/ml/processing/outputs/",
     **kwargs: Any,
-) -> Trial:
-    """Open a run. If there is none at `path` within `timeout` seconds, this raises `MissingCollectionFiles`."""
+) -> Trial | ProfilerTrial:
+    """Open a run. If there is none at `path` within `timeout` seconds, this raises `MissingCollectionFiles`.
+
+    For the output of a training job it waits as long as the job is under way, unless `timeout` is 0.
+    """
     if not isinstance(path, (str, os.PathLike)):
         raise SMDebugTypeError(f"the path is {path!r}, but must be a run's folder.")
-    if profiler:
-        raise SMDebugNotImplementedError("smdebug's profiler output cannot be read. Profile with `stepscope run`.")
     path = os.fspath(path).strip()
     name = os.path.basename(path.rstrip("/")) if name is None else name
+    if profiler:
+        from stepscope.compat.smdebug.trials.profiler_trial import ProfilerTrial
+
+        return ProfilerTrial(name, path, output_dir, kwargs.get("timeout", 5.0))
     if path.startswith("s3://"):
-        return S3Trial(name, *path.removeprefix("s3://").partition("/")[::2])
+        bucket, _, prefix = path.removeprefix("s3://").partition("/")
+        return S3Trial(name, bucket, prefix, **kwargs)
     return LocalTrial(name, path, **kwargs)
 
 

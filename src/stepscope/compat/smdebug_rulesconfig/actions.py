@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-_PREFIX = r"[A-Za-z0-9](?:[A-Za-z0-9-]*[A-Za-z0-9])?-*"
+_PREFIX = r"[A-Za-z0-9-]+"
 _ADDRESS = r"[\w.!#$%&'*+/=?^`{|}~-]+@[\w-]+(?:\.[\w-]+)+"
 _PHONE = r"\+[0-9]{1,15}"
 
@@ -15,10 +15,6 @@ def _checked(key: str, value: object, pattern: str, wanted: str) -> str:
     if not re.fullmatch(pattern, value):
         raise ValueError(f"{key} is {value!r}, but must be {wanted}.")
     return value
-
-
-def _checked_prefix(key: str, value: object) -> str:
-    return _checked(key, value, _PREFIX, "the start of a job's name: letters, digits and hyphens")
 
 
 class Action:
@@ -40,11 +36,11 @@ class StopTraining(Action):
     def __init__(self, training_job_prefix: str | None = None) -> None:
         self.use_default_training_job_prefix = training_job_prefix is None
         if training_job_prefix is not None:
-            _checked_prefix("training_job_prefix", training_job_prefix)
+            wanted = "the start of a job's name: letters, digits and hyphens"
+            _checked("training_job_prefix", training_job_prefix, _PREFIX, wanted)
         super().__init__(training_job_prefix=training_job_prefix)
 
     def update_training_job_prefix_if_not_specified(self, training_job_name: str) -> None:
-        _checked_prefix("training_job_name", training_job_name)
         if self.use_default_training_job_prefix:
             self.action_parameters["training_job_prefix"] = training_job_name
 

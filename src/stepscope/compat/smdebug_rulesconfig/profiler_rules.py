@@ -185,4 +185,7 @@ class ProfilerReport(ProfilerRuleBase):
         accepted = inspect.signature(rule).parameters
         if parameter not in accepted:
             raise TypeError(f"{rule.__name__} has no parameter {parameter!r}. It has: {', '.join(accepted)}.")
-        rule(**{parameter: value})
+        try:
+            rule(**{parameter: value})
+        except TypeError:
+            raise TypeError(f"{key} is {value!r}, but must be a number.") from None

@@ -5,8 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from typing import Any
 
+from stepscope.compat.sagemaker.debugger import profiler_constants as constants
 from stepscope.compat.sagemaker.debugger.hook_config import CollectionConfig
 from stepscope.compat.smdebug_rulesconfig.actions import Action, ActionList, is_valid_action_object
 from stepscope.compat.smdebug_rulesconfig.profiler_rules import ProfilerReport, ProfilerRuleBase
@@ -172,18 +174,20 @@ class DetailedProfilerProcessingJobConfig(ProfilerRuleBase):
 
 def get_default_profiler_rule() -> ProfilerRule:
     """The report that a job gets when it names no profiler rule."""
-    return _named_by_time(ProfilerReport())
+    return ProfilerRule.sagemaker(ProfilerReport(), f"ProfilerReport-{int(time.time())}")
 
 
 def get_default_profiler_processing_job(
     instance_type: str | None = None, volume_size_in_gb: int | None = None
 ) -> ProfilerRule:
-    config = DetailedProfilerProcessingJobConfig()
-    return _named_by_time(config, instance_type=instance_type, volume_size_in_gb=volume_size_in_gb)
-
-
-def _named_by_time(config: ProfilerRuleBase, **machine: Any) -> ProfilerRule:
-    return ProfilerRule.sagemaker(config, f"{config.rule_name}-{int(time.time())}", **machine)
+    config, now = DetailedProfilerProcessingJobConfig(), datetime.fromtimestamp(time.time(), timezone.utc)
+    name = f"{config.rule_name}-{now:%Y-%m-%d-%H-%M-%S}-{now.microsecond // 1000:03}"
+    return ProfilerRule.sagemaker(
+        config,
+        name,
+        instance_type=instance_type or constants.DETAIL_PROF_PROCESSING_DEFAULT_INSTANCE_TYPE,
+        volume_size_in_gb=volume_size_in_gb or constants.DETAIL_PROF_PROCESSING_DEFAULT_VOLUME_SIZE,
+    )
 
 
 def _check_actions(actions: object) -> None:

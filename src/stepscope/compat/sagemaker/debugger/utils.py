@@ -53,7 +53,7 @@ def convert_json_config_to_string(config: Mapping[str, Any]) -> str:
 def is_valid_unix_time(unix_time: Any) -> bool:
     try:
         datetime.fromtimestamp(unix_time)
-    except (OSError, OverflowError, TypeError, ValueError):
+    except (OSError, OverflowError, ValueError):
         return False
     return True
 

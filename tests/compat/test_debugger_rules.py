@@ -111,7 +111,11 @@ def test_other_series_than_the_training_loss_can_be_judged():
 
 def test_overfit_is_a_gap_that_outlasts_its_patience():
     rows = epochs([2, 1, 0.5, 0.3, 0.2], [1.5, 1.2, 0.5, 0.5, 0.5])
-    assert fires_at("Overfit", rows) == fires_at("Overfit", *(rows[start : start + 6] for start in range(0, len(rows), 6))) == 50
+    assert (
+        fires_at("Overfit", rows)
+        == fires_at("Overfit", *(rows[start : start + 6] for start in range(0, len(rows), 6)))
+        == 50
+    )
     assert fires_at("Overfit", rows, patience=0) == 20
     assert fires_at("Overfit", rows, patience=0, start_step=25) == 40
     assert fires_at("Overfit", rows, ratio_threshold=1) == "NoIssuesFound"
@@ -209,14 +213,17 @@ def test_tensors_are_selected_by_smdebugs_names_and_collections():
 
 
 def test_a_variance_has_two_bounds():
-    rows = [measured(5, 2 * BLOCK + 7)]
+    rows = [measured(5, 2 * BLOCK + 7, kind="weight")]
     assert fires_at("TensorVariance", rows, max_threshold=3) == fires_at("TensorVariance", rows, min_threshold=5) == 5
     assert fires_at("TensorVariance", rows, min_threshold=3, max_threshold=5, tensor_regex="") == "NoIssuesFound"
 
 
 def test_a_tensor_is_unchanged_in_samples_that_are_some_steps_apart():
-    assert fires_at("UnchangedTensor", [measured(number, BLOCK) for number in STEPS]) == 24
-    assert fires_at("UnchangedTensor", [measured(number, BLOCK + number // 10) for number in STEPS]) == "NoIssuesFound"
+    assert fires_at("UnchangedTensor", [measured(number, BLOCK, kind="weight") for number in STEPS]) == 24
+    assert (
+        fires_at("UnchangedTensor", [measured(number, BLOCK + number // 10, kind="weight") for number in STEPS])
+        == "NoIssuesFound"
+    )
     assert fires_at("UnchangedTensor", steps([1] * 40), collection_names="losses", num_steps=2) == 10
 
 

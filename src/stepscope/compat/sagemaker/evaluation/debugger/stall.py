@@ -29,7 +29,8 @@ class StalledTrainingRule(Condition):
         pauses = np.diff(times, prepend=self._time or times[0])
         for place in np.flatnonzero(pauses > self.threshold)[:1]:
             self._fire(int(steps[place - 1]) if place else self._step, pauses[place])
-        self.has_looked, self._time, self._step = True, float(times[-1]), int(steps[-1])
+        self.has_looked = True
+        self._time, self._step = max((self._time, self._step), (float(times[-1]), int(steps[-1])))
 
     def findings(self) -> list[Finding]:
         if self._time and self.job.now - self._time > self.threshold:

@@ -63,7 +63,7 @@ class AllZero(OnTensors):
     threshold: float = parameter(100.0, "percent of the values that are zero", most=100)
 
     def start(self) -> None:
-        self._selection = self.selection("all")
+        self._selection = self.selection("losses", "weights", *self.job.intervals)
 
     def observe(self, new: Tables) -> None:
         for reading in self._selection.readings(new):
@@ -78,7 +78,7 @@ class TensorVariance(OnTensors):
     min_threshold: float = parameter(0.0, "the lowest")
 
     def start(self) -> None:
-        self._selection = self.selection("all")
+        self._selection = self.selection("losses", "weights", *self.job.intervals)
         if self.max_threshold == math.inf and not self.min_threshold:
             raise StepscopeError("TensorVariance has no bound to check. Give max_threshold or min_threshold.")
 
@@ -101,7 +101,7 @@ class UnchangedTensor(OnTensors):
     equal_nan: bool = parameter(False, "whether a tensor of NaN equals another")
 
     def start(self) -> None:
-        self._selection = self.selection("all")
+        self._selection = self.selection("losses", "weights", *self.job.intervals)
         self._latest: dict[str, collections.deque[Reading]] = {}
 
     def observe(self, new: Tables) -> None:

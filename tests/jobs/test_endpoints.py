@@ -46,6 +46,11 @@ PUPPET = """
     def fail():
         raise KeyError("no such label")
 
+    class BaseInferenceToolkitError(Exception):
+        def throw(self):
+            self.status_code, self.message = 422, "too blurred"
+            raise self
+
     def meet(folder):
         open(f"{folder}/{os.getpid()}", "w").close()
         while len(os.listdir(folder)) < 2:
@@ -130,6 +135,7 @@ def test_two_workers_answer_at_once(shared, tmp_path):
     ("order", "told"),
     [
         ("fail()", ["answered 500: KeyError: 'no such label'", 'inference.py", line 10, in fail']),
+        ("BaseInferenceToolkitError().throw()", ["answered 422: too blurred"]),
         ("sys.exit(3)", ["SystemExit: 3"]),
         ("{1}", ["JSON cannot hold a set"]),
         ("(1, 2, 3)", ["(body, content_type)"]),
@@ -280,6 +286,13 @@ def test_bad_input_is_refused_and_nothing_is_left(model, deploy, told):
     with pytest.raises(ValueError, match=told):
         PyTorchModel(**{"model_data": archive("m.tar.gz", {"a": "b"}), **model}).deploy(**deploy)
     assert set(Path(os.environ["STEPSCOPE_HOME"]).glob("endpoints/*")) == before
+
+
+def test_a_model_that_loads_for_too_long_fails_in_deploy():
+    model = PyTorchModel(archive("m.tar.gz", {"code/inference.py": "import time; time.sleep(600)"}))
+    with pytest.raises(ValueError, match="while it loaded the model, the worker did not answer within 1 s"):
+        model.deploy(container_startup_health_check_timeout=1)
+    endpoints.delete(model.endpoint_name)
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ class Context:
         self.request_ids = {0: str(uuid.uuid4())}
         self.status = 200
         self.response_headers: dict[str, str] = {}
-        self._headers = _Headers(headers)
+        self._headers: dict[str, str] = _Headers(headers)
 
     def get_request_id(self, idx: int = 0) -> str:
         return self.request_ids[idx]

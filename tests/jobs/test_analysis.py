@@ -47,20 +47,21 @@ job = TrainingJob({name!r})
 job.wait_for_sys_profiling_data_to_be_available()
 job.wait_for_framework_profiling_data_to_be_available()
 system, framework = job.get_systems_metrics_reader(), job.get_framework_metrics_reader()
-MetricsHistogram(system).plot()
+MetricsHistogram(system).plot(select_events=["cpu0"])
 """
 SECOND_CELL = """
 MetricsHistogram(system).plot(select_events=["total"])
 StepHistogram(framework).plot()
 step_timeline_chart.StepTimelineChart(framework)
-timeline_charts.TimelineCharts(system, framework)
+timeline_charts.TimelineCharts(system, framework, select_events=["total"])
 growing = heatmap.Heatmap(system, endtime=1)
 """
 
 
 def points(chart):
-    first = chart.figure.data[0]
-    return sum(first.y) if first.type == "bar" else len(first.x)
+    """How many a histogram counts, or how far another chart reaches."""
+    traces = chart.figure.data
+    return sum(sum(bars.y) for bars in traces) if traces[0].type == "bar" else traces[0].x[-1]
 
 
 @pytest.fixture(scope="module")

@@ -81,8 +81,8 @@ class AlgorithmMetricsReader(MetricsReaderBase):
 
     def between(self, start: int, end: int) -> pd.DataFrame:
         """The events that overlap a stretch of time, as a table of `tracks.events.SCHEMA`."""
-        rows = self._events.iloc[: self._events["start"].searchsorted(end, "right")]
-        return rows if start <= self._first else rows[rows["end"] >= start]
+        rows: pd.DataFrame = self._events.iloc[: self._events["start"].searchsorted(end, "right")]
+        return rows if start <= self._first else rows.loc[rows["end"].to_numpy() >= start]
 
     def of_steps(self, first: int, last: int) -> pd.DataFrame:
         """Of these training steps, with any evaluation between them. A run that does not train goes by its batches."""
@@ -90,8 +90,9 @@ class AlgorithmMetricsReader(MetricsReaderBase):
         if not (rows["track"] == f"{STEP}TRAIN").any():
             return rows[rows["step"].between(first, last)]
         rows = rows[rows["train_step"].between(first, last)]
-        training = rows[rows["track"] == f"{STEP}TRAIN"]
-        return rows[(rows["start"] + rows["end"]) // 2 >= training["start"].min()]
+        begin = rows["start"][rows["track"] == f"{STEP}TRAIN"].min()
+        later: pd.DataFrame = rows[(rows["start"] + rows["end"]) // 2 >= begin]
+        return later
 
     def get_events(
         self,

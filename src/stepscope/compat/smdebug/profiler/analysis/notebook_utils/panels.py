@@ -40,7 +40,10 @@ def grid(charts: Mapping[str, Figure], columns: int, height: int, *, one_time: b
     for place, (title, chart) in enumerate(charts.items()):
         (row, column), number = divmod(place, columns), str(place + 1) if place else ""
         top, left = 1 - (row * pitch + _TITLE_PIXELS) / whole, column / columns
-        across = {"domain": [left, 1 if columns == 1 else left + 1 / columns - 0.06], "anchor": f"y{number}"}
+        across: dict[str, Any] = {
+            "domain": [left, 1 if columns == 1 else left + 1 / columns - 0.08],
+            "anchor": f"y{number}",
+        }
         if one_time:
             across |= {"matches": "x"} if place else {}
             across |= {"title": None} if place < len(charts) - 1 else {}

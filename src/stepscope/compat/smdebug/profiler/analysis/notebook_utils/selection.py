@@ -59,7 +59,7 @@ class Selection:
 def _mean(name: str, metrics: list[Metric]) -> Metric:
     first = metrics[0]
     if all(metric.times is first.times or np.array_equal(metric.times, first.times) for metric in metrics):
-        return first._replace(name=name, values=np.mean([metric.values for metric in metrics], axis=0))
+        return first._replace(name=name, values=np.array([metric.values for metric in metrics]).mean(axis=0))
     _, times, values = in_order_of_time(metrics)
     means = pd.Series(values).groupby(times).mean()
-    return first._replace(name=name, times=means.index.to_numpy(), values=means.to_numpy())
+    return first._replace(name=name, times=means.index.to_numpy(), values=np.asarray(means, np.float64))

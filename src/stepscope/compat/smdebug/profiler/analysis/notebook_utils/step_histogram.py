@@ -53,6 +53,7 @@ class StepHistogram(Chart):
         found: dict[tuple[str, str], list[Floats]] = {}
         durations = (rows["end"] - rows["start"]) / 1e6
         for (track, node, pid), seconds in durations.groupby([rows["track"], rows["node"], rows["pid"]], observed=True):
+            track = str(track)
             key = f"{track}-nodeid:{pid}-{node}" if several else f"{track}-nodeid:{node}"
             if matching(self.select_metrics, [key, track]):
                 found.setdefault((track, key if self.show_workers else track), []).append(seconds.to_numpy())

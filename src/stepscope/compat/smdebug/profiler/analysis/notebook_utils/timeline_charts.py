@@ -91,7 +91,8 @@ class TimelineCharts(Chart):
             line |= {"x": np.round(x, 6).tolist(), "customdata": np.searchsorted(self._times, times).tolist()}
             line |= {"hovertemplate": f"%{{y:.3~r}} {unit} at index %{{customdata}}"}
             drawn.append(line | {"line": {"color": style.GREY, "width": 0.6}} if minor else line)
-        chart = style.figure(drawn[::-1], axis, unit, range=machine.limits(drawn, unit))  # The first lies on top.
+        _, top = machine.limits(drawn, unit)
+        chart = style.figure(drawn[::-1], axis, unit, range=[-top / 50, top])  # The first lies on top.
         chart["layout"] |= {"hovermode": "closest"}
         if len(self._times) > self.width:
             chart["layout"]["xaxis"]["range"] = ((self._times[[-self.width, -1]] - launch) / 1e6 / scale).tolist()
@@ -113,11 +114,13 @@ class TimelineCharts(Chart):
 
     def plot_detailed_profiler_data(self, indexes: Sequence[int]) -> None:
         """Draw those events as bars, and keep that as `detail_figure`."""
-        rows, start, _ = self._events(indexes)
+        rows, start, end = self._events(indexes)
         if len(rows) > _MOST_BARS:
             print(f"Of {len(rows):,} events, the longest {_MOST_BARS:,} are drawn.")
             rows = rows.loc[(rows["end"] - rows["start"]).nlargest(_MOST_BARS).index]
-        self.detail_figure = plotly_figure(_bars(rows, start) if len(rows) else panels.empty("There are no events."))
+        self.detail_figure = plotly_figure(
+            _bars(rows, start, end) if len(rows) else panels.empty("There are no events.")
+        )
         show(self.detail_figure)
 
     def _events(self, indexes: Sequence[int]) -> tuple[pd.DataFrame, int, int]:
@@ -134,7 +137,7 @@ class TimelineCharts(Chart):
         return rows, start, end
 
 
-def _bars(rows: pd.DataFrame, start: int) -> Figure:
+def _bars(rows: pd.DataFrame, start: int, end: int) -> Figure:
     several, lanes, drawn = rows["pid"].nunique() > 1, list[str](), []
     tracks = dict(zip(rows["track"].cat.categories, itertools.cycle(style.SERIES)))
     for (pid, track, worker), own in rows.groupby(["pid", "track", "worker_id"], observed=True):
@@ -157,5 +160,5 @@ def _bars(rows: pd.DataFrame, start: int) -> Figure:
         )
     chart = style.figure(drawn, "ms since the first sample", height=90 + 26 * len(lanes), autorange="reversed")
     chart["layout"] |= {"barmode": "overlay", "showlegend": False, "hovermode": "closest"}
-    chart["layout"]["xaxis"]["exponentformat"] = "none"
+    chart["layout"]["xaxis"] |= {"exponentformat": "none", "range": [0, (end - start) / 1e3] if end > start else None}
     return chart

@@ -57,7 +57,8 @@ class PandasFrameAnalysis:
         first = steps.iloc[int(steps["start_time_us"].argmin())]
         last = steps.iloc[int(steps["end_time_us"].argmax())]
         loop = (first["start_time_us"], first["start_time"]), (last["end_time_us"], last["end_time"])
-        places = [] if samples.empty else [samples["timestamp_us"].argmin(), samples["timestamp_us"].argmax()]
+        times = samples["timestamp_us"]
+        places = [] if samples.empty else [int(times.argmin()), int(times.argmax())]
         moments = [*loop, *samples.iloc[places][["timestamp_us", "timestamp"]].itertuples(index=False, name=None)]
         (start, start_text), (end, end_text) = min(moments), max(moments)
         before, within, after = np.diff([start, loop[0][0], loop[1][0], end]).tolist()
@@ -156,7 +157,8 @@ class PandasFrameAnalysis:
             ([reached[-1] + 1], [max(times)], [f"After {names[codes[-1]]}"]),
         ]
         frames = [pd.DataFrame(dict(zip(("start_time_us", "end_time_us", "phase"), part))) for part in parts]
-        return pd.concat(filter(len, frames)).sort_values("start_time_us", kind="stable", ignore_index=True)
+        frames = [frame for frame in frames if len(frame)]
+        return pd.concat(frames).sort_values("start_time_us", kind="stable", ignore_index=True)
 
 
 def _choice(kind: type[_Choice], given: object) -> _Choice:

@@ -18,7 +18,6 @@ from stepscope.compat.smdebug.profiler.records import Ints
 from stepscope.compat.smdebug.profiler.system_metrics import Metric
 from stepscope.compat.smdebug.profiler.system_metrics_reader import LocalSystemMetricsReader, in_order_of_time
 from stepscope.compat.smdebug.profiler.tracks.events import STEP
-from stepscope.compat.smdebug.profiler.utils import TEXT_FORMAT
 from stepscope.store.tables import to_frame
 
 Names = Iterable[str]
@@ -192,7 +191,7 @@ def _labels(labels: list[str], codes: Any) -> pa.Array:
 
 
 def _texts(microseconds: Ints) -> pa.Array:
-    """In `TEXT_FORMAT`. `strftime` would take many times as long."""
+    """As in 2021-04-29T07:02:03:203000. `strftime` would take many times as long."""
     texts = pa.array(microseconds, pa.timestamp("us")).cast(pa.large_string())
     return pc.binary_replace_slice(pc.binary_replace_slice(texts, 10, 11, "T"), 19, 20, ":")
 
@@ -200,12 +199,14 @@ def _texts(microseconds: Ints) -> pa.Array:
 def _microseconds(times: Iterable[Any]) -> Ints:
     """Sorted."""
     try:
-        parsed = pd.to_datetime(list(times), format=TEXT_FORMAT, utc=True)
+        given = pa.array(pd.Series(times if isinstance(times, pd.Series) else list(times)))
+        if pa.types.is_string(given.type) or pa.types.is_large_string(given.type):
+            given = pc.binary_replace_slice(given, 19, 20, ".").cast(pa.timestamp("us"))
+        if not len(given) or (pa.types.is_timestamp(given.type) and not given.null_count):
+            return np.sort(np.asarray(given.to_numpy(zero_copy_only=False), "datetime64[us]").astype(np.int64))
     except (TypeError, ValueError):
-        parsed = None
-    if parsed is None or parsed.hasnans:
-        raise SMDebugValueError("a time must be a datetime, or text as in the frames: 2021-04-29T07:02:03:203000.")
-    return np.sort(parsed.as_unit("us").tz_localize(None).to_numpy().astype(np.int64))
+        pass
+    raise SMDebugValueError("a time must be a datetime, or text as in the frames: 2021-04-29T07:02:03:203000.")
 
 
 def _named(rows: pd.DataFrame, names: list[str]) -> pd.DataFrame:

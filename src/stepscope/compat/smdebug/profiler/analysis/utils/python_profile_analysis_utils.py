@@ -94,7 +94,8 @@ def _rendered(stored: dict[str, Any]) -> Any:
     from pyinstrument.renderers import JSONRenderer
     from pyinstrument.session import Session
 
-    samples, pending = [], [([], stored["frame_tree"])] if stored["frame_tree"] else []
+    samples = []
+    pending: list[tuple[list[str], Any]] = [([], stored["frame_tree"])] if stored["frame_tree"] else []
     while pending:
         callers, frame = pending.pop()
         classes = [attribute for attribute in frame["attributes"] if attribute.startswith("c")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from typing import Literal
@@ -149,6 +150,10 @@ def diagnose(store: Store, settings: Settings | None = None) -> Diagnosis:
         engine.failures[name] = StepscopeError(
             "not run, because the local settings do not name this file. If you trust it, add it to rule_files."
         )
-    for new in store.follow().new_rows():
-        engine.observe(new)
+    pieces = store.follow().new_rows()
+    with ThreadPoolExecutor(1) as reader:  # Arrow reads the next segment while the rules judge this one.
+        coming = reader.submit(next, pieces, None)
+        while (new := coming.result()) is not None:
+            coming = reader.submit(next, pieces, None)
+            engine.observe(new)
     return engine.diagnosis()

@@ -51,6 +51,52 @@ def _grade(ms: NDArray[np.float64] | float) -> NDArray[np.int64]:
     return np.asarray(grades).astype(np.int64)
 
 
+class _Digest(NamedTuple):
+    sums: NDArray[np.int64]
+    began: float
+    ended: float
+    stretches: list[int]
+    bins: NDArray[np.int64]  # Each once, with the next two.
+    microseconds: NDArray[np.int64]
+    grades: NDArray[np.int64]
+
+
+_latest: list[tuple[Steps, _Digest | None]] = []
+
+
+def _digest(steps: Steps) -> _Digest | None:
+    """Several rules are shown the same steps in turn, so the latest digest is kept."""
+    for known, digest in _latest[:]:
+        if known is steps:
+            return digest
+    _latest[:] = [(steps, digest := _new_digest(steps))]
+    return digest
+
+
+def _new_digest(steps: Steps) -> _Digest | None:
+    kept = (steps.step > 0) & ~steps.profiled.astype(bool) & (steps.duration_ms < _LONGEST_MS)
+    kept &= np.isfinite(steps.time) & (steps.duration_ms >= 0)
+    if not kept.any():
+        return None
+    compute_ms = steps.forward_ms + steps.backward_ms + steps.optimizer_ms
+    columns = [steps.duration_ms, steps.data_ms, compute_ms, steps.communication_ms, steps.other_ms]
+    lengths, *phases = np.rint(1e3 * np.nan_to_num(np.stack(columns)[:, kept])).astype(np.int64)
+    grades = _grade((lengths - phases[0]) / 1e3)
+    sums = np.array([np.bincount(grades, values, _GRADES) for values in (None, *phases)]).astype(np.int64)
+    ends = np.rint(1e6 * steps.time[kept]).astype(np.int64)
+    starts = ends - lengths
+    # Each step is cut into one part for each bin that it touches.
+    counts = ends // _BIN_US - starts // _BIN_US + 1
+    step = np.repeat(np.arange(len(counts)), counts)
+    touched = starts[step] // _BIN_US + np.arange(len(step)) - (np.cumsum(counts) - counts)[step]
+    parts = np.minimum(ends[step], (touched + 1) * _BIN_US) - np.maximum(starts[step], touched * _BIN_US)
+    bins, places = np.unique(touched, return_inverse=True)
+    highest = np.zeros(len(bins), np.int64)
+    np.maximum.at(highest, places, grades[step])
+    spent, stretches = np.bincount(places, parts).astype(np.int64), np.unique(bins // _BINS).tolist()
+    return _Digest(sums, starts.min() / 1e6, ends.max() / 1e6, stretches, bins, spent, highest)
+
+
 class Pace:
     """All sums are of whole microseconds, so they do not depend on the pieces that the steps came in."""
 
@@ -63,32 +109,17 @@ class Pace:
 
     def add(self, steps: Steps) -> None:
         self.last_step = int(steps.step[-1])
-        kept = (steps.step > 0) & ~steps.profiled.astype(bool) & (steps.duration_ms < _LONGEST_MS)
-        kept &= np.isfinite(steps.time) & (steps.duration_ms >= 0)
-        if not kept.any():
+        if (digest := _digest(steps)) is None:
             return
-        compute_ms = steps.forward_ms + steps.backward_ms + steps.optimizer_ms
-        columns = [steps.duration_ms, steps.data_ms, compute_ms, steps.communication_ms, steps.other_ms]
-        lengths, *phases = np.rint(1e3 * np.nan_to_num(np.stack(columns)[:, kept])).astype(np.int64)
-        grades = _grade((lengths - phases[0]) / 1e3)
-        for sums, values in zip(self._sums, (None, *phases), strict=True):
-            sums += np.bincount(grades, values, _GRADES).astype(np.int64)
-        ends = np.rint(1e6 * steps.time[kept]).astype(np.int64)
-        self.began, self.ended = min(self.began, (ends - lengths).min() / 1e6), max(self.ended, ends.max() / 1e6)
-        self._spread(ends - lengths, ends, grades)
-
-    def _spread(self, starts: NDArray[np.int64], ends: NDArray[np.int64], grades: NDArray[np.int64]) -> None:
-        # Each step is cut into one part for each bin that it touches.
-        counts = ends // _BIN_US - starts // _BIN_US + 1
-        step = np.repeat(np.arange(len(counts)), counts)
-        bins = starts[step] // _BIN_US + np.arange(len(step)) - (np.cumsum(counts) - counts)[step]
-        parts = np.minimum(ends[step], (bins + 1) * _BIN_US) - np.maximum(starts[step], bins * _BIN_US)
-        stretches = bins // _BINS
-        for number in filter(self._bins.wants, np.unique(stretches).tolist()):
+        self._sums += digest.sums
+        self.began, self.ended = min(self.began, digest.began), max(self.ended, digest.ended)
+        stretches = digest.bins // _BINS
+        for number in filter(self._bins.wants, digest.stretches):
             own = stretches == number
             values = self._bins.kept.get(number, np.zeros((_BINS, 2), np.int64))
-            np.add.at(values[:, 0], bins[own] % _BINS, parts[own])
-            np.maximum.at(values[:, 1], bins[own] % _BINS, grades[step[own]])
+            places = digest.bins[own] % _BINS
+            values[places, 0] += digest.microseconds[own]
+            values[places, 1] = np.maximum(values[places, 1], digest.grades[own])
             self._bins.put(number, values)
 
     @property

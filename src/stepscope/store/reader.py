@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -61,7 +62,17 @@ class Store:
             yield rows
 
     def frame(self, table: str, columns: Sequence[str] | None = None) -> pd.DataFrame:
-        return to_frame(self.arrow(table, columns))
+        # Floats, which are most of a table, are gathered as they are read, so that they are never in memory twice.
+        empty = self.empty(table, columns)
+        floats = {column.name: bytearray() for column in empty.schema if column.type == pa.float64()}
+        others = [empty.drop_columns(list(floats))]
+        for part in self.parts(table, columns):
+            for name, gathered in floats.items():
+                gathered += part[name].to_numpy().data
+            others.append(part.drop_columns(list(floats)))
+        rest = to_frame(pa.concat_tables(others))
+        made = {name: np.frombuffer(floats[name]) if name in floats else rest[name] for name in empty.column_names}
+        return pd.DataFrame(made, copy=False)
 
     def skipped(self) -> list[str]:
         """What is torn or damaged in the journals, and in the sealed files that were read so far."""

@@ -67,10 +67,11 @@ class Sample(NamedTuple):
 
 def samples_of(stats: pa.Table) -> list[Sample]:
     def column(name: str) -> list[object]:
-        values: list[object] = (
-            stats[name].fill_null(math.nan) if stats[name].type == pa.float64() else stats[name]
-        ).to_pylist()
-        return values
+        values = stats[name].fill_null(math.nan) if stats[name].type == pa.float64() else stats[name]
+        # NumPy makes a list many times faster, but has no null for a whole number.
+        by_numpy = pa.types.is_string(values.type) or not (values.null_count or pa.types.is_nested(values.type))
+        listed: list[object] = values.to_numpy().tolist() if by_numpy else values.to_pylist()
+        return listed
 
     found: dict[tuple[object, ...], dict[str, list[Stat]]] = {}
     keys = zip(*map(column, Sample._fields[:4]), strict=True)

@@ -68,6 +68,7 @@ class Tables:
         self._arrow = arrow
         self._source = source  # The run's folder.
         self._rows: dict[str, list[dict[str, Any]]] = {}
+        self._only: dict[str, list[Any]] = {}
 
     def __bool__(self) -> bool:
         return any(len(table) for table in self._arrow.values())
@@ -155,20 +156,38 @@ class Tables:
     def _grouped(self, modes: list[str], keys: list[str], *, finite_loss: bool) -> dict[Any, Steps]:
         if not self.has("steps"):
             return {}
-        table = self._arrow["steps"]
-        wanted = pc.is_in(table["mode"], pa.array(modes))
-        table = table.filter(pc.and_(wanted, pc.is_finite(table["loss"])) if finite_loss else wanted)
-        if not len(table):
+        table, columns = self._arrow["steps"], self._step_columns
+        present = self._only_value("mode")
+        if present and present[0] not in modes:
             return {}
-        numbered = table.select(keys).append_column("row", pa.array(np.arange(len(table))))
+        wanted = np.ones(len(table), bool) if present else pc.is_in(table["mode"], pa.array(modes)).to_numpy()
+        if finite_loss:
+            wanted = wanted & np.isfinite(columns.loss)
+        if not wanted.any():
+            return {}
+        # A segment is one worker's, and mostly has one model: then nothing needs sorting or copying.
+        if all(values := [self._only_value(name) for name in keys]):
+            steps = columns if wanted.all() else Steps(*(column[wanted] for column in columns))
+            return {tuple("" if value is None else value for (value,) in values): steps}
+        numbered = table.select(keys).append_column("row", pa.array(np.arange(len(table)))).filter(wanted)
         groups = numbered.group_by(keys, use_threads=False).aggregate([("row", "list")])
-        columns = [table[name].to_numpy() for name in Steps._fields]
         return {
             tuple("" if key[name] is None else key[name] for name in keys): Steps(
                 *(column[rows.values.to_numpy()] for column in columns)
             )
             for key, rows in zip(groups.select(keys).to_pylist(), groups["row_list"], strict=True)
         }
+
+    @cached_property
+    def _step_columns(self) -> Steps:
+        return Steps(*(self._arrow["steps"][name].to_numpy() for name in Steps._fields))
+
+    def _only_value(self, column: str) -> list[Any]:
+        """A list of the value that all steps have in a column. It is empty if they differ."""
+        if column not in self._only:
+            values = pc.unique(self._arrow["steps"][column])
+            self._only[column] = values.to_pylist() if len(values) == 1 else []
+        return self._only[column]
 
     @cached_property
     def _events(self) -> list[Event]:

@@ -12,7 +12,7 @@ def test_waiting_for_data_is_told_with_its_share_and_the_gain():
     assert (finding.rule, finding.subject, finding.where) == ("dataloader", "Photos", "train.py:7")
     assert finding.message == (
         "75% of the training time is spent waiting for data: 30 of 40 ms a step. "
-        "With 3 workers, it would run about 3.4 times as fast."
+        "With 4 workers, it would run about 3.4 times as fast."
     )
 
 
@@ -23,13 +23,14 @@ def fetches(cpu_share, lane="main"):
 
 @pytest.mark.parametrize(
     ("cpu_share", "cores", "workers", "speedup"),
-    [(0.0, 2, 3, 3.43), (1.0, 2, 2, 1.88), (1.0, 8, 3, 3.43)],
+    [(0.0, 2, 4, 3.37), (1.0, 2, 2, 1.67), (1.0, 8, 4, 3.37)],
     ids=["it waits", "it computes on few cores", "it computes on many"],
 )
 def test_the_gain_allows_for_the_cores_that_the_workers_need(cpu_share, cores, workers, speedup):
     (finding,) = judge([*dataloader(cores=cores), *fetches(cpu_share)]).findings
     assert "waiting for data, mostly in `decode` at data.py:31: " in finding.message
     assert (finding.evidence["advised_workers"], round(finding.evidence["speedup"], 2)) == (workers, speedup)
+    assert ("PyTorch's warning" in finding.fix) == (workers > cores)
 
 
 def test_with_workers_the_blame_goes_to_their_code_and_not_to_the_waiting_loop():
@@ -67,7 +68,7 @@ def test_steps_that_a_profiler_slowed_do_not_count():
 @pytest.mark.parametrize(
     ("rows", "fix"),
     [
-        (dataloader(), "Raise num_workers from 0 to 3"),
+        (dataloader(), "Raise num_workers from 0 to 4"),
         (dataloader(num_workers=8), "More workers would gain little on 8 cores"),
         (dataloader(AT_EPOCH_STARTS, num_workers=4), "persistent_workers=True"),
         (dataloader(AT_EPOCH_STARTS, num_workers=4, persistent_workers=True), "Raise num_workers from 4"),

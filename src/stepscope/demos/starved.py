@@ -2,6 +2,7 @@
 
 import argparse
 import time
+import warnings
 
 import torch
 from torch import nn
@@ -35,7 +36,8 @@ def main() -> None:
     features = [nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1), nn.ReLU()]
     model = nn.Sequential(*features, nn.Flatten(), nn.Linear(16 * 32 * 32, CLASSES))
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-4)
-    loader = DataLoader(Pictures(), batch_size=32, shuffle=True, num_workers=2 if fixed else 0)
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # More workers than cores, but they mostly wait.
+    loader = DataLoader(Pictures(), batch_size=32, shuffle=True, num_workers=5 if fixed else 0)
     for step, (pictures, labels) in enumerate(loader, 1):
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(pictures), labels)

@@ -19,6 +19,8 @@ _RARE = 0.2
 _HANDOVER_MS = 0.7  # What it costs the training to take a batch from a worker.
 _WORKERS_PER_CORE = 4  # Where they mostly wait.
 _WORTHWHILE = 1.15
+_USABLE = 0.9  # Of several cores, by processes that wait for each other.
+_SHARPNESS = 6  # Stages of one pace then take 12% longer than either.
 
 
 @dataclass
@@ -120,8 +122,10 @@ class Dataloader(Rule):
         elif best > workers and total / step_ms >= _WORTHWHILE:
             advised, speedup = best, total / step_ms
             gain = f"With {best} worker{'s' * (best > 1)}, it would run about {speedup:.1f} times as fast."
+            idle = " They mostly wait, so ignore PyTorch's warning about their number." * (best > math.ceil(cores))
             fix = (
-                f"Raise num_workers from {workers} to {best}, with persistent_workers=True. Or make {cheaper} cheaper."
+                f"Raise num_workers from {workers} to {best}, with persistent_workers=True.{idle} "
+                f"Or make {cheaper} cheaper."
             )
         else:
             fix = (
@@ -162,8 +166,11 @@ def _best_workers(loader: Event, waiting: _Waiting, wait: float, work: float, co
     per_epoch = (loader.data["samples"] or math.inf) / (loader.data["batch_size"] or 1)
 
     def step_ms(count: int) -> float:
+        training = max(work, (computing + work) / max(cores * _USABLE, 1))
+        # Two stages of about one pace hold each other up, since neither keeps it exactly.
+        together = (training**_SHARPNESS + (making / count) ** _SHARPNESS) ** (1 / _SHARPNESS)
         # Each epoch waits for its first batch, whatever the number of workers.
-        return max(work, making / count, (computing + work) / cores) + making / max(per_epoch, 1)
+        return float(together) + making / max(per_epoch, 1)
 
     counts = range(1, math.ceil(cores) * (_WORKERS_PER_CORE if timed else 1) + 1)
     best = next(count for count in counts if step_ms(count) <= 1.05 * step_ms(counts[-1]))

@@ -298,6 +298,14 @@ def test_hosts_with_groups_that_cannot_be_told_apart_leave_the_first_ones_tensor
     assert "only the first saves tensors" in capsys.readouterr().err
 
 
+def test_a_configuration_that_cannot_be_used_costs_one_warning_and_not_the_training(capsys):
+    with in_a_job(save_interval="often"):
+        losses = train(MLP(), F.cross_entropy, 3)
+        Path("logs/warning-the-saving-of-the-job-s-tensors.log").unlink()
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "often" in warning and len(losses) == 3 and not Path(OUT).exists()
+
+
 def test_a_trial_waits_for_its_job_and_ends_only_with_it():
     run, marker = RunFolder(home.runs_of_jobs() / "some-job"), Path(OUT, "training_job_end.ts")
     run.path.mkdir(parents=True, exist_ok=True)

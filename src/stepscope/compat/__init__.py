@@ -26,16 +26,6 @@ def install() -> None:
         sys.path.insert(1, folder)
 
 
-def _attach() -> None:
-    """At the start of a process under `stepscope run`, before the probe."""
-    if not (os.environ.get("TRAINING_JOB_NAME") and os.environ.get("STEPSCOPE_JOB")):
-        return _alias()
-    from stepscope.compat import in_job
-
-    _alias(*_SDK)
-    return in_job.attach()
-
-
 def _alias(*more: str) -> None:
     _PACKAGES.update(more)
     for name, module in list(sys.modules.items()):

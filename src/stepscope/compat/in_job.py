@@ -3,13 +3,14 @@
 import os
 import sys
 
-from stepscope.compat import host_names
+from stepscope.compat import _SDK, _alias, host_names
 from stepscope.probe.imports import ImportWatch
 from stepscope.probe.startup import is_disabled
 
 
 def attach() -> None:
     """Call it before the probe attaches, which must find the hook's wrappers in place."""
+    _alias(*_SDK)
     host_names.resolve_locally()
     if os.environ.get("SMDEBUG_CONFIG_FILE_PATH") and not is_disabled():
         ImportWatch("torch", _attach_hook)

@@ -31,7 +31,11 @@ def _attach():
     from stepscope import compat
     from stepscope.probe import startup
 
-    compat._attach()
+    compat._alias()
+    if os.environ.get("TRAINING_JOB_NAME") and os.environ.get("STEPSCOPE_JOB"):
+        from stepscope.compat import in_job
+
+        in_job.attach()
     startup.attach()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from typing import TYPE_CHECKING, TypeVar, cast
+from typing import TYPE_CHECKING, TypeVar
 
 from stepscope.compat.smdebug.core.config_constants import CONFIG_FILE_PATH_ENV_STR, DEFAULT_SAGEMAKER_OUTDIR
 from stepscope.compat.smdebug.core.json_config import local_path_in
@@ -35,7 +35,7 @@ def hand_over(kind: type[_Hook], json_file: str | None) -> _Hook | None:
     if not is_automatic or type(hook) is not kind or json_file not in (None, os.environ.get(CONFIG_FILE_PATH_ENV_STR)):
         return None
     adopt(hook)
-    return cast("_Hook", hook)
+    return hook
 
 
 def _folder() -> str | None:

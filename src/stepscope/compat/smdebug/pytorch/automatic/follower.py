@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,9 @@ from stepscope.format.layout import RunFolder
 from stepscope.probe.faults import Faults
 from stepscope.probe.torch.doors import door
 from stepscope.probe.torch.transforms import is_eager
+
+if TYPE_CHECKING:
+    from stepscope.probe.torch.tracker import Tracker
 
 FAILED = object()  # The result of a call that raised.
 
@@ -80,9 +83,10 @@ class Follower:
             else:
                 trains = module.training and torch.is_grad_enabled()
                 if hook.step < 0 or self._step.is_ended_by(module, trains, hook.mode):
-                    self._begin_step(hook, probe_view.model_of(tracker, module), trains)
+                    self._begin_step(hook, lambda: probe_view.model_of(tracker, module), trains)
                     self._step = Step(module, trains, hook.mode)
                 self._step.calls += 1
+                self._step.has_graph |= torch.is_grad_enabled()
             name = ""
             if self._saving is not None and self._is_due():
                 name = self._saving.enter_model(probe_view.model_of(tracker, module), module, inputs_of(args, kwargs))
@@ -142,15 +146,16 @@ class Follower:
             self._saving.end()
             self._saving = None
 
-    def _begin_step(self, hook: Hook, model: nn.Module | None, trains: bool) -> None:
+    def _begin_step(self, hook: Hook, find_model: Callable[[], nn.Module | None], trains: bool) -> None:
         self._end_saving()
         if not hook._has_set_mode:
             hook.mode = ModeKeys.TRAIN if trains else ModeKeys.EVAL
         if hook._schedule is None:
-            Saving.prepare(hook, model)
+            Saving.prepare(hook, find_model())
         # A script that holds the hook may save a scalar at any step.
         if job.is_automatic and hook._pass_over_step():
             return
+        model = find_model()
         earlier = {mode.name.lower(): step + 1 for mode, step in hook.mode_steps.items()}
         hook._begin_step("" if model is None else model._get_name(), trains, False)
         if hook._span is not None:
@@ -165,14 +170,14 @@ class Follower:
             if hook._span is not None and not hook._span.losses and loss.numel() == 1:
                 hook._write_found_loss("loss", loss)
 
-    def _before_gradients(self, loss: object) -> bool:
-        tracker = probe_view.training_loop()
-        if tracker is None or self._in_backward or (hook := self._hook()).has_registered_module:
+    def _before_gradients(self, tracker: Tracker, loss: object) -> bool:
+        if self._in_backward or (hook := self._hook()).has_registered_module:
             return False
-        if self._step.is_spent():  # The forward pass was inside a compiled function.
+        if not self._step.can_have_gradients():  # The forward pass was inside a compiled function.
             models = probe_view.known_models(tracker)
-            self._begin_step(hook, models[0] if models else None, True)
+            self._begin_step(hook, lambda: models[0] if models else None, True)
             self._step = Step(None, True, hook.mode)
+            self._step.has_graph = True
             if self._saving is not None:
                 for model in models:
                     self._saving.add_model(model)
@@ -183,14 +188,15 @@ class Follower:
     @_door
     def before_scale(self, args: Arguments, kwargs: Mapping[str, Any]) -> None:
         """The backward pass will see only the scaled loss."""
-        self._before_gradients(args[1] if len(args) > 1 else kwargs.get("outputs"))
+        if (tracker := probe_view.training_loop()) is not None:
+            self._before_gradients(tracker, args[1] if len(args) > 1 else kwargs.get("outputs"))
 
     @_door
     def before_backward(self, args: Arguments, kwargs: Mapping[str, Any]) -> bool:
         tracker = probe_view.training_loop()
         if tracker is None or not tracker.in_backward:
             return False
-        if not self._before_gradients(args[0] if args else kwargs.get("tensors")):
+        if not self._before_gradients(tracker, args[0] if args else kwargs.get("tensors")):
             return False
         self._step.has_backward = self._in_backward = True
         self._step.keeps_graph = any((*args[2:4], kwargs.get("retain_graph"), kwargs.get("create_graph")))

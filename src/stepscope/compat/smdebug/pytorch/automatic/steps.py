@@ -16,12 +16,12 @@ class Step:
     never be one with a loss.
     """
 
-    __slots__ = ("_first", "_mode", "_trains", "calls", "has_backward", "has_loss", "keeps_graph")
+    __slots__ = ("_first", "_mode", "_trains", "calls", "has_backward", "has_graph", "has_loss", "keeps_graph")
 
     def __init__(self, first: nn.Module | None = None, trains: bool = False, mode: ModeKeys | None = None) -> None:
         self._first, self._trains, self._mode = id(first), trains, mode
         self.calls = 0
-        self.has_loss = self.keeps_graph = False
+        self.has_graph = self.has_loss = self.keeps_graph = False
         self.has_backward = mode is None
 
     def is_ended_by(self, called: nn.Module, trains: bool, mode: ModeKeys) -> bool:
@@ -33,5 +33,7 @@ class Step:
         return is_again or trains or self.has_loss
 
     def is_spent(self) -> bool:
-        """Whether another backward pass cannot be this step's."""
         return self.has_backward and not self.keeps_graph
+
+    def can_have_gradients(self) -> bool:
+        return self.has_graph and not self.is_spent()

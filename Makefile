@@ -42,7 +42,7 @@ test: $(DEV) ## Run the tests. Those that lack Python 3.9 or Chromium skip, unle
 	$(if $(OLD_PYTHON),@$(MAKE) --no-print-directory old-python)
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
 
-test-frameworks: $(FRAMEWORKS) ## Test Hugging Face, Lightning, TensorBoard and wandb for real
+test-frameworks: $(FRAMEWORKS) ## Test Hugging Face, Lightning, TensorBoard, wandb and S3 for real
 	$(BIN)/pytest -n 2 tests/frameworks $(PYTEST_ARGS)
 
 test-jobs: $(DEV) ## Test jobs, endpoints and the example notebooks for real

@@ -23,8 +23,9 @@ from stepscope.compat.sagemaker.xgboost import XGBoost
 
 TELLING = """
 import json, os, sys
-channels = {name: sorted(os.listdir(os.environ[f"SM_CHANNEL_{name.upper()}"])) for name in json.loads(os.environ["SM_CHANNELS"])}
-seen = {"argv": sys.argv, "env": dict(os.environ), "channels": channels, "cwd": sorted(os.listdir()), "python": sys.executable}
+env = dict(os.environ)
+channels = {name: sorted(os.listdir(env[f"SM_CHANNEL_{name.upper()}"])) for name in json.loads(env["SM_CHANNELS"])}
+seen = {"argv": sys.argv, "env": env, "channels": channels, "cwd": sorted(os.listdir()), "python": sys.executable}
 with open(os.path.join(os.environ["SM_MODEL_DIR"], os.environ["SM_CURRENT_HOST"] + ".json"), "w") as file:
     json.dump(seen, file)
 """
@@ -176,7 +177,7 @@ def test_hosts_share_sharded_data_a_checkpoint_folder_and_one_model():
         write(f"data/{number}", "x")
     session = sagemaker.Session()
     checkpoints = session.upload_data(write("last.pt", "old"), key_prefix="checkpoints").rpartition("/")[0]
-    more = "import shutil\nos.chdir(os.environ['SM_CHECKPOINT_DIR'])\nshutil.copy('last.pt', os.environ['SM_CURRENT_HOST'])"
+    more = "import shutil\nos.chdir(env['SM_CHECKPOINT_DIR'])\nshutil.copy('last.pt', env['SM_CURRENT_HOST'])"
     job = estimator(TELLING + more + "\nprint('done')", TensorFlow, instance_count=2, checkpoint_s3_uri=checkpoints)
     job.fit(sagemaker.TrainingInput(session.upload_data("data", key_prefix="shards"), distribution="ShardedByS3Key"))
     first, second = seen_by(job), seen_by(job, "algo-2")
@@ -216,12 +217,3 @@ def test_requirements_that_cannot_be_installed_fail_the_job():
     with pytest.raises(UnexpectedStatusException, match="pip could not install"):
         job.fit()
     assert "failed" in stepscope("ls").stdout
-
-
-def test_output_for_a_remote_store_is_sent_there_when_the_job_ends(tmp_path):
-    """fsspec's `local://` takes the way of a real bucket."""
-    remote = tmp_path / "remote"
-    job = estimator(TELLING, output_path=f"local://{remote}")
-    job.fit(sagemaker.TrainingInput(f"local://{Path(write('data/a', '')).parent.absolute()}"), job_name="far")
-    assert (remote / "far/output/model.tar.gz").is_file() and (remote / "far/profiler-output/run.json").is_file()
-    assert len(list(remote.glob("far/rule-output/*/profiler-output/profiler-report.html"))) == 1

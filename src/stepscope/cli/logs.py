@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import sys
 from typing import Annotated
 
@@ -15,13 +16,17 @@ def logs(
     run: RunArgument = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing until the job ends.")] = False,
 ) -> None:
-    """Print the output of a job that runs in the background."""
+    """Print the output of a job that runs in the background, or of an endpoint."""
     from stepscope.format.layout import RunFolder
+    from stepscope.jobs import endpoints
     from stepscope.jobs.control import read_log
     from stepscope.store.catalog import find_run, list_runs
 
     jobs = [folder for folder in list_runs() if folder.output.exists()] if run is None else []
     folder = jobs[-1] if jobs else RunFolder(find_run(run))
+    if run in endpoints.names() and not folder.manifest.exists():
+        _print_endpoints_log(run, follow)
+        return
     folder.read_manifest()
     if not folder.output.exists():
         raise StepscopeError(f"{folder} wrote to its terminal, so it has no log. `stepscope run --detach` keeps one.")
@@ -32,3 +37,13 @@ def logs(
     except KeyboardInterrupt:
         print(f"\nstepscope: the job goes on. `stepscope stop {folder.short_name()}` ends it.", file=sys.stderr)
         raise typer.Exit(130) from None
+
+
+def _print_endpoints_log(name: str, follow: bool) -> None:
+    from stepscope.jobs import endpoints
+
+    path = endpoints.describe(name)["log"]
+    if follow:
+        raise StepscopeError(f"an endpoint's log has no end to wait for. Leave out -f, or use: tail -f {path}")
+    with open(path, "rb") as log:
+        shutil.copyfileobj(log, sys.stdout.buffer)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -99,8 +100,6 @@ def upload(path: Path, uri: str, on_file: Callable[[Path], object] = lambda _: N
             fetch(str(file), local)
         else:
             with _remote(target) as (system, key):
-                if system.root_marker:  # It has real folders. In a bucket, this could create the bucket.
-                    system.makedirs(key.rpartition("/")[0], exist_ok=True)
                 system.put_file(str(file), key)
         on_file(file)
 
@@ -109,7 +108,7 @@ def check_reachable(uri: str) -> None:
     """Refuse a remote place that could not be written to later, for want of a package, credentials or the bucket."""
     if local_path(uri) is None:
         with _remote(uri) as (system, key):
-            system.info(key.partition("/")[0] or "/")
+            system.info(key.partition("/")[0])
 
 
 def _entries(folder: Path) -> list[Path]:
@@ -131,6 +130,8 @@ def _remote(uri: str) -> Iterator[tuple[Any, str]]:
     import fsspec
 
     way_out = "To stay on this machine, use the session's default bucket, or file://."
+    if not re.match(r"\w+://[^/]", uri):
+        raise StepscopeError(f"{uri} names no bucket. Write it as s3://BUCKET/KEY. {way_out}")
     try:
         system, key = fsspec.core.url_to_fs(uri, use_listings_cache=False)
     except (ImportError, ValueError) as error:

@@ -70,6 +70,7 @@ class Client:
             "EndpointArn": f"arn:aws:sagemaker:{self.meta.region_name}:{home.LOCAL_ACCOUNT}:endpoint/{EndpointName}",
             "EndpointStatus": {"running": "InService", "starting": "Creating"}.get(endpoint["status"], "Failed"),
             "CreationTime": datetime.datetime.fromtimestamp(endpoint["created"]).astimezone(),
+            **({"FailureReason": endpoint["failure"]} if endpoint["failure"] else {}),
         }
 
     def list_endpoints(self, *, NameContains: str = "", **others: Any) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from stepscope.jobs import storage
 
 if TYPE_CHECKING:
     from stepscope.compat.sagemaker.client import Client
+    from stepscope.compat.sagemaker.predictor import RuntimeClient
 
 DEFAULT_REGION = "us-east-1"
 
@@ -46,6 +47,12 @@ class Session:
         from stepscope.compat.sagemaker.client import Client
 
         return Client(self.boto_region_name)
+
+    @property
+    def sagemaker_runtime_client(self) -> RuntimeClient:
+        from stepscope.compat.sagemaker.predictor import RuntimeClient
+
+        return RuntimeClient()
 
     def account_id(self) -> str:
         return home.LOCAL_ACCOUNT

@@ -17,7 +17,7 @@ from support.estimators import VERSIONS, estimator
 from stepscope import StepscopeError
 from stepscope.compat import sagemaker
 from stepscope.compat.sagemaker import distribution
-from stepscope.compat.sagemaker.debugger import ProfilerConfig, ProfilerRule, Rule, rule_configs
+from stepscope.compat.sagemaker.debugger import DebuggerHookConfig, ProfilerConfig, ProfilerRule, Rule, rule_configs
 from stepscope.compat.sagemaker.estimator import Estimator
 from stepscope.compat.sagemaker.exceptions import client_error
 from stepscope.compat.sagemaker.pytorch import PyTorch
@@ -54,6 +54,8 @@ def _a_home_of_its_own(tmp_path, monkeypatch):
         ({"metric_definitions": [{"Name": "a", "Regex": "no group"}]}, {}, "a group around the number"),
         ({"distribution": {"torch_distibuted": {"enabled": True}}}, {}, "Did you mean 'torch_distributed'"),
         ({"rules": [Rule.sagemaker(rule_configs.overfit(), rule_parameters={"patience": "x"})]}, {}, "patience"),
+        ({"debugger_hook_config": DebuggerHookConfig(hook_parameters={"save_interval": "x"})}, {}, "hook_config"),
+        ({"debugger_hook_config": DebuggerHookConfig(hook_parameters={"include_regex": "("})}, {}, "hook_config"),
         ({"output_path": f"s3://{BUCKET}/../out"}, {}, "would leave its bucket"),
         ({"output_path": "s3://someones-bucket/out"}, {}, r"is remote: install stepscope\[s3\]"),
         ({}, {"job_name": "../up"}, "cannot name a job"),

@@ -221,7 +221,7 @@ GROUPS = {
             shuffle_config="sagemaker.inputs.ShuffleConfig(3)",
         ),
         "sagemaker.TrainingInput(s3_data='s3://b/k', s3_data_type='ManifestFile').config",
-        "signature(sagemaker.TrainingInput)[:11]",  # The last two are about models from AWS's hub.
+        "signature(sagemaker.TrainingInput)",
     ],
 }
 

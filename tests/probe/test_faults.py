@@ -39,7 +39,7 @@ HOOKS = contained_methods()
 # These are reached only in a child process, among ranks, or with a certain kind of window. Their tests are there.
 ELSEWHERE = (
     "Session.restart_in_child", "Patches._enter_loader_worker", "InLoaderWorker.", "Tracer.", "Windows.pause_ending",
-    "Windows.restart_ending", "Watch.take", "Watch.workers_started",
+    "Windows.hold_ending", "Windows.restart_ending", "Watch.take", "Watch.workers_started",
 )  # fmt: skip
 
 

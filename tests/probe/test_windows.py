@@ -229,13 +229,16 @@ def test_a_missing_pyinstrument_is_said(monkeypatch):
     assert event["outcome"] == "failed" and "has no pyinstrument" in event["note"]
 
 
-def test_the_end_is_what_follows_the_last_update():
+def test_the_end_is_what_follows_the_last_update_without_the_fetches():
     def training():
         fit(steps=3, loss_of=spinning_and_resting)
         decode(1)
+        next(iter(DataLoader(Slow(), 8)))
+        decode(1)
 
     (event,) = events(record(training, profile=["python@end"]), "python_profile")
-    assert event["part"] == "end" and {"decode", "spin"} & {row["function"] for row in event["functions"]} == {"decode"}
+    calls = {row["function"]: row["calls"] for row in event["functions"]}
+    assert (event["part"], calls["decode"], "spin" in calls) == ("end", 2, False)
 
 
 def profiled_by_the_script(profiler, first, last):

@@ -23,7 +23,7 @@ from stepscope.format import control
 from stepscope.format.attempts import Attempt
 from stepscope.format.errors import StepscopeError, reason
 from stepscope.format.job_state import JOB_VARIABLE, SUPERVISOR_KILLED, JobState, Outcome, Phase
-from stepscope.format.layout import Manifest
+from stepscope.format.layout import Manifest, RunFolder
 from stepscope.format.masking import mask_text
 from stepscope.format.notifying import NOTIFY_VARIABLE
 from stepscope.format.processes import HEARTBEAT_SECONDS, read_processes
@@ -199,7 +199,8 @@ class Keeper:
         if plan.model or plan.archives or plan.uploads:
             self._enter("uploading")
         try:
-            results.mark(plan.markers)
+            if plan.hook_run is not None:
+                results.close_hook_run(RunFolder(plan.hook_run))
             if plan.model is not None:
                 results.pack_together(*plan.model)
             for archive, folders in plan.archives.items():

@@ -33,7 +33,7 @@ class Plan:
     companions: list[list[str]] = field(default_factory=list)  # Commands that run beside it until their stdin closes.
 
     # After it, however it ended.
-    markers: list[str] = field(default_factory=list)  # Empty files to make.
+    hook_run: str | None = None  # The folder of a smdebug hook, to be marked as ended and sealed.
     model: tuple[str, list[str]] | None = None  # An archive, and the folders that go into it.
     archives: dict[str, list[str]] = field(default_factory=dict)  # More of those, made only if they hold a file.
     uploads: dict[str, str] = field(default_factory=dict)  # Each URI, with the folder that is copied there.

@@ -8,14 +8,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stepscope.format.errors import StepscopeError, reason
+from stepscope.format.hook_names import END_MARKER
+from stepscope.format.layout import RunFolder
 from stepscope.jobs import archives, storage
 
 
-def mark(markers: Sequence[str]) -> None:
-    for marker in map(Path, markers):
-        with contextlib.suppress(OSError):  # No reason to lose the model.
-            marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
+def close_hook_run(folder: RunFolder) -> None:
+    with contextlib.suppress(OSError):  # Journals are a whole run, so this is no reason to lose the model.
+        folder.path.mkdir(parents=True, exist_ok=True)
+        (folder.path / END_MARKER).touch()
+        if folder.manifest.exists():
+            from stepscope.store.seal import seal  # Late, since Arrow is large.
+
+            seal(folder)
 
 
 def pack_together(archive: str, folders: Sequence[str]) -> None:

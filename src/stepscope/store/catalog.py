@@ -38,7 +38,9 @@ def find_run(path: str | Path | None) -> Path:
                 "or record one with `stepscope run train.py`."
             )
         return runs[-1].path
-    given = (local_path(path) if "://" in str(path) else None) or Path(path).expanduser()
+    given = local_path(path) if "://" in str(path) else Path(path).expanduser()
+    if given is None:
+        raise StepscopeError(f"{path} is remote, and only local folders can be read. Download it first.")
     if not given.exists() and (DEFAULT_ROOT / given).exists():
         return DEFAULT_ROOT / given
     if is_name(str(path)) and not _is_run(given) and _is_run(runs_of_jobs() / given):

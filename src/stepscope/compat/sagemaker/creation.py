@@ -19,6 +19,7 @@ from stepscope.compat.sagemaker.description import RULE_KINDS, model_uri
 from stepscope.compat.sagemaker.distribution import Launch
 from stepscope.compat.sagemaker.exceptions import refusal
 from stepscope.compat.sagemaker.stored_job import Request, StoredJob
+from stepscope.compat.smdebug.core import json_config
 from stepscope.format.errors import StepscopeError
 from stepscope.format.settings import Settings
 from stepscope.format.settings_file import load_settings
@@ -30,8 +31,6 @@ from stepscope.supervisor.command import interpreter
 GRACE_SECONDS = 120.0
 MOST_HOSTS = 64
 LONGEST_VALUE_BYTES = 100_000  # Linux refuses to start a program with an argument or a variable of over 128 KiB.
-
-_END_MARKER = "training_job_end.ts"
 
 
 @contextlib.contextmanager
@@ -57,6 +56,10 @@ def claiming(name: str) -> Iterator[StoredJob]:
 def create(job: StoredJob, request: Request) -> None:
     """The code's snapshot lies in the job's workspace already."""
     _check_limits(request)
+    try:
+        json_config.parse(request.get("DebugHookConfig", {}))
+    except (ValueError, TypeError) as error:
+        raise StepscopeError(f"cannot use the debugger_hook_config: {error}") from None
     evaluation.check(request)
     for uri in _destinations(request):
         storage.check_reachable(uri)
@@ -125,7 +128,7 @@ def _plan(job: StoredJob, request: Request, settings: Settings) -> Plan:
         downloads=downloads | earlier,
         environment=None if own is None else (python, str(own)),
         companions=[[sys.executable, "-P", "-m", evaluation.__name__, job.name]],
-        markers=[str(job.output_folder(hook["S3OutputPath"], "debug-output") / _END_MARKER)] if hook else [],
+        hook_run=str(job.output_folder(hook["S3OutputPath"], "debug-output")) if hook else None,
         model=(str(output / Path(model_uri(request)).name), [str(each.root / "model") for each in containers]),
         archives={str(output / "output.tar.gz"): [str(each.root / "output" / "data") for each in containers]},
         uploads=uploads,

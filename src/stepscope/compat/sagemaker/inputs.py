@@ -21,10 +21,13 @@ class TrainingInput:
         attribute_names: Sequence[str] | None = None,
         target_attribute_name: str | None = None,
         shuffle_config: ShuffleConfig | None = None,
+        hub_access_config: Mapping[str, Any] | None = None,
+        model_access_config: Mapping[str, Any] | None = None,
     ) -> None:
         source = {"S3DataType": s3_data_type, "S3Uri": s3_data}
         if distribution is not None or not target_attribute_name:
             source["S3DataDistributionType"] = distribution or "FullyReplicated"
+        source |= given(HubAccessConfig=hub_access_config, ModelAccessConfig=model_access_config)
         self.config: dict[str, Any] = {
             "DataSource": {
                 "S3DataSource": source | given(InstanceGroupNames=instance_groups, AttributeNames=attribute_names)

@@ -45,6 +45,9 @@ class Profiler:
     def stop(self) -> None:
         """May be called again."""
 
+    def hold(self, held: bool) -> None:
+        """Leave out a stretch, if following it is dear."""
+
     def functions(self) -> list[dict[str, Any]]:
         return []
 
@@ -74,6 +77,15 @@ class CProfile(Profiler):
     def start(self) -> None:
         self.stop()
         self._profiler.clear()
+        self._enable()
+
+    def hold(self, held: bool) -> None:
+        if held:
+            self.stop()
+        elif not (self._running or self.displaced):
+            self._enable()
+
+    def _enable(self) -> None:
         try:
             if sys.getprofile() is not None:
                 raise ValueError

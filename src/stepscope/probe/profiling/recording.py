@@ -65,6 +65,13 @@ class Recording:
         except self._unavailable as why:
             self.trouble = why.outcome, str(why)
 
+    def hold(self, held: bool) -> None:
+        try:
+            if self._running and self.trouble is None:
+                self._profiler.hold(held)
+        except self._unavailable as why:
+            self.trouble = why.outcome, str(why)
+
     def pause(self) -> None:
         self._running = False
         self._profiler.stop()

@@ -114,6 +114,12 @@ class Windows:
             self.ending.pause()
 
     @contained("profiling")
+    def hold_ending(self, fetching: bool) -> None:
+        """Fetches come between updates too, and profiling them would slow the whole training."""
+        if self.ending is not None:
+            self.ending.hold(fetching)
+
+    @contained("profiling")
     def restart_ending(self) -> None:
         """Only the end of the script tells which update was the last, so each is taken for it."""
         if self.ending is not None and self._allowed and "python" not in self._open:

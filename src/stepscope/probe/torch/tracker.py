@@ -170,6 +170,8 @@ class Tracker:
             self._timeline.forget_time()
         if isinstance(args[0], torch.utils.data.DataLoader):
             self.profiling.loader_launches.append(time())
+        if self._windows.ending is not None:
+            self._windows.hold_ending(True)
         self._timeline.before_fetch()
         self._forward.forget_calls()
         self._in_fetch, self.listener = True, None
@@ -184,6 +186,8 @@ class Tracker:
         if self._routine.thread is not None and self._routine.fetching(False):
             return
         self._timeline.pause()
+        if self._windows.ending is not None:
+            self._windows.hold_ending(False)
         if not isinstance(source, torch.utils.data.DataLoader):
             self._loaders.fetched(source, None if result is FAILED else result)
         elif result is not FAILED:

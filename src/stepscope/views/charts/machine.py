@@ -128,7 +128,7 @@ def workloads(names: list[str], percent: Floats) -> Figure | None:
     if len(shares) < 2:
         return None
     hover = "%{y}: about %{x}% busy in %{z:.0f}% of the samples"
-    return _heat_map(np.arange(2.5, 100, 5), shares, "% busy", hover)
+    return heat_map(np.arange(2.5, 100, 5), shares, "% busy", hover)
 
 
 def cores(usage: Usage) -> Figure | None:
@@ -142,10 +142,10 @@ def cores(usage: Usage) -> Figure | None:
         own = grid[:, first : first + together]
         name = f"core {first}" if own.shape[1] == 1 else f"cores {first} to {first + own.shape[1] - 1}"
         rows[name] = _stretches(across(np.nanmean, own), width, np.nanmean)
-    return _heat_map(_stretches(usage.x / scale, width, np.nanmean), rows, axis, "%{y}: %{z:.0f}% busy", zmax=100)
+    return heat_map(_stretches(usage.x / scale, width, np.nanmean), rows, axis, "%{y}: %{z:.0f}% busy", zmax=100)
 
 
-def _heat_map(x: Floats, rows: Series, x_title: str, hover: str, **more: Any) -> Figure:
+def heat_map(x: Floats, rows: Series, x_title: str, hover: str, **more: Any) -> Figure:
     trace = {
         "type": "heatmap",
         "x": np.round(x, 3).tolist(),

@@ -55,7 +55,7 @@ _GPU_COUNTERS = {
 
 
 def write(run: Overview, path: Path, steps: range | None) -> list[str]:
-    export = _Export(run, steps)
+    export = Export(run, steps)
     started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(run.curves.clock.started))
     about = {"run": wording.printable(run.manifest.name), "launched": started}
     with replacing(path) as draft:
@@ -74,7 +74,7 @@ def _process(worker: str, attempt: int) -> str:
     return f"{worker}, attempt {attempt}" if attempt else worker
 
 
-class _Export:
+class Export:
     def __init__(self, run: Overview, steps: range | None) -> None:
         self.notes: list[str] = []
         self._run, self._timing, self._trace = run, run.curves.timing, Trace()

@@ -17,7 +17,7 @@ from stepscope.compat.sagemaker.evaluation.configuration import Configuration, c
 from stepscope.compat.sagemaker.evaluation.evaluations import Evaluation, Feed, Verdict
 from stepscope.compat.sagemaker.evaluation.other_trials import trial_of
 from stepscope.compat.sagemaker.stored_job import StoredJob
-from stepscope.compat.smdebug.rules.adapter import _Adapter
+from stepscope.compat.smdebug.rules.adapter import Adapter
 from stepscope.format import home
 from stepscope.format.errors import unknown_name
 from stepscope.format.files import strict_json
@@ -83,7 +83,7 @@ def load(job: StoredJob, configuration: Configuration, seconds: float) -> Rule:
 
 
 def _is_smdebugs(rule: type[Rule]) -> bool:
-    return issubclass(rule, _Adapter)
+    return issubclass(rule, Adapter)
 
 
 def _evaluate(job: StoredJob, configuration: Configuration) -> Verdict:

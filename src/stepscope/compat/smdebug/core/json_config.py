@@ -27,21 +27,7 @@ def create_hook_from_json_config(hook_cls: Callable[..., _Hook], json_config_pat
     with open(path, "rb") as file:
         text = file.read()
     try:  # All of it is checked before the hook makes its folder.
-        config = _table("the file", json.loads(text))
-        params = _table("HookParameters", config.get("HookParameters"))
-        entries = config.get("CollectionConfigurations") or []
-        collections = [_collection(_table("a collection", entry), params) for entry in entries]
-        arguments = {
-            "out_dir": config.get("LocalPath", constants.DEFAULT_SAGEMAKER_OUTDIR),
-            "export_tensorboard": parse_bool(params.get("export_tensorboard"), False),
-            "tensorboard_dir": params.get("tensorboard_dir"),
-            "reduction_config": _reductions(params),
-            "save_config": _schedule(params),
-            "include_regex": _split(params["include_regex"]) if "include_regex" in params else None,
-            "include_collections": [collection.name for collection in collections],
-            "save_all": parse_bool(params.get("save_all"), False),
-            "include_workers": params.get("include_workers", "one"),
-        }
+        arguments, collections = parse(_table("the file", json.loads(text)))
     except (ValueError, TypeError) as error:
         raise SMDebugValueError(f"cannot use {path}: {error}") from None
     if "TRAINING_JOB_NAME" in os.environ:
@@ -54,6 +40,29 @@ def create_hook_from_json_config(hook_cls: Callable[..., _Hook], json_config_pat
         own.save_config, own.save_histogram = given.save_config, given.save_histogram
         own.reduction_config = given.reduction_config
     return hook
+
+
+def parse(config: Mapping[str, Any]) -> tuple[dict[str, Any], list[Collection]]:
+    """A hook's arguments, and its collections. Raises ValueError or TypeError."""
+    params = _table("HookParameters", config.get("HookParameters"))
+    entries = config.get("CollectionConfigurations") or []
+    collections = [_collection(_table("a collection", entry), params) for entry in entries]
+    regexes = _split(params["include_regex"]) if "include_regex" in params else None
+    Collection("default", regexes)  # Checks them.
+    if (workers := params.get("include_workers", "one")) not in ("one", "all"):
+        raise SMDebugValueError(f"include_workers is {workers!r}, but must be 'one' or 'all'.")
+    arguments = {
+        "out_dir": config.get("LocalPath", constants.DEFAULT_SAGEMAKER_OUTDIR),
+        "export_tensorboard": parse_bool(params.get("export_tensorboard"), False),
+        "tensorboard_dir": params.get("tensorboard_dir"),
+        "reduction_config": _reductions(params),
+        "save_config": _schedule(params),
+        "include_regex": regexes,
+        "include_collections": [collection.name for collection in collections],
+        "save_all": parse_bool(params.get("save_all"), False),
+        "include_workers": workers,
+    }
+    return arguments, collections
 
 
 def local_path_in(file: str) -> str | None:

@@ -19,7 +19,7 @@ from stepscope.rules import Finding, NoData, Rule, Tables
 from stepscope.rules.time_limit import note_progress
 
 
-class _Adapter(Rule):
+class Adapter(Rule):
     """It reads the run's folder itself, since it needs whole tensors. Its first firing is its finding."""
 
     theirs: ClassVar[type[TheirRule]]
@@ -106,4 +106,4 @@ class _Adapter(Rule):
 @functools.cache
 def adapted(theirs: type[TheirRule]) -> type[Rule]:
     members = {"theirs": theirs, "__module__": theirs.__module__, "__doc__": vars(theirs).get("__doc__")}
-    return type(theirs.__name__, (_Adapter,), members)
+    return type(theirs.__name__, (Adapter,), members)

@@ -90,7 +90,7 @@ class ProbedRun(Source):
     def _take(self, new: Tables) -> None:
         for event in new.events("loss_call"):
             if self._loss is None and event.data.get("is_the_loss"):
-                self._loss = _loss_class(event.subject)
+                self._loss = loss_class_of(event.subject)
         if new.has("steps"):
             for row in new._arrow["steps"].select(["worker", "attempt", "mode", "step", "time", "loss"]).to_pylist():
                 self._unended[row["worker"]].append(row)
@@ -99,7 +99,7 @@ class ProbedRun(Source):
                 fields = (SCALAR_PREFIX + row["name"], "", "float64", [1], row["value"], None, None)
                 self._waiting[row["worker"], _place(row)].append(fields)
         for row in new._arrow["stats"].drop_columns("histogram").to_pylist() if new.has("stats") else ():
-            if name := _name(row["kind"], row["model"], row["name"], row["call"]):
+            if name := hook_name_of(row["kind"], row["model"], row["name"], row["call"]):
                 waiting = self._waiting[row["worker"], _place(row)]
                 waiting.append((name, "shape", row["dtype"], row["shape"], None, None, None))
                 waiting += [(name, part, "float64", [], value, None, None) for part, value in _reductions(row).items()]
@@ -113,7 +113,7 @@ class ProbedRun(Source):
             self.store.damage[f"{relative} was skipped ({reason(error)})"] = None
             return
         for key, entry in entries.items():
-            if name := _name(entry.kind, entry.model, entry.name, entry.call):
+            if name := hook_name_of(entry.kind, entry.model, entry.name, entry.call):
                 fields = (name, "", entry.dtype, list(entry.shape), None, relative, key)
                 self._waiting[file.worker, (file.attempt, file.mode, file.step)].append(fields)
 
@@ -122,16 +122,16 @@ def _place(row: dict[str, Any]) -> _Place:
     return row["attempt"], row["mode"], row["step"]
 
 
-def _loss_class(function: str) -> str:
+def loss_class_of(function: str) -> str:
     return _LOSS_CLASSES.get(function) or function.removesuffix("_loss").title().replace("_", "") + "Loss"
 
 
-def _name(kind: str, model: str, name: str, call: int) -> str | None:
+def hook_name_of(kind: str, model: str, name: str, call: int) -> str | None:
     """None for what smdebug has no name for, such as an update."""
     if kind in ("weight", "gradient"):
         return f"{GRADIENT_PREFIX * (kind == 'gradient')}{model}_{name}"
     if kind in ("prediction", "label"):
-        return None if call else f"{_loss_class(name.partition('@')[0])}_input_{int(kind == 'label')}"
+        return None if call else f"{loss_class_of(name.partition('@')[0])}_input_{int(kind == 'label')}"
     parts = _PATH.fullmatch(name)
     if kind not in ("input", "activation") or parts is None or name.endswith(("<input>", "<attention>")):
         return None

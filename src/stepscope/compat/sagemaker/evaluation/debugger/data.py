@@ -21,7 +21,7 @@ from stepscope.compat.sagemaker.evaluation.debugger.selection import (
     name_of,
     reading_of,
 )
-from stepscope.compat.smdebug.trials.probed import _loss_class, _name
+from stepscope.compat.smdebug.trials.probed import hook_name_of, loss_class_of
 from stepscope.format.errors import StepscopeError
 from stepscope.rules import Tables, parameter
 
@@ -53,7 +53,7 @@ class _Classes:
     def _batches(self, new: Tables) -> Iterator[tuple[int, Pairs]]:
         for event in new.events("labels"):
             if is_first(event.worker) and event.data.get("pairs"):
-                stems = _loss_class(event.subject), event.subject
+                stems = loss_class_of(event.subject), event.subject
                 truths = ["labels", *(f"{stem}_input_1" for stem in stems)]
                 scores = ["predictions", *(f"{stem}_input_0" for stem in stems)]
                 if any(map(self._predictions.matches, scores)) and self._labels.holds(*truths):
@@ -220,7 +220,7 @@ class NLPSequenceRatio(Condition):
 
     def observe(self, new: Tables) -> None:
         for event in new.events("tokens"):
-            name = _name("input", event.data["model"], event.subject, 0) or ""
+            name = hook_name_of("input", event.data["model"], event.subject, 0) or ""
             if is_first(event.worker) and self._selection.holds(name, "embedding0_input_0"):
                 self._add(event.step, dict(event.data["frequent"]))
         for _, step, values in self._selection.saved(new):

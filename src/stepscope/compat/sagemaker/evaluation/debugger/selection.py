@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from stepscope.compat.sagemaker.evaluation.circumstances import Circumstances, listed
 from stepscope.compat.sagemaker.evaluation.condition import Condition, is_first
 from stepscope.compat.smdebug.core.collection import CollectionKeys
-from stepscope.compat.smdebug.trials.probed import _loss_class, _name
+from stepscope.compat.smdebug.trials.probed import hook_name_of, loss_class_of
 from stepscope.format import tensor_file
 from stepscope.format.errors import StepscopeError
 from stepscope.format.hook_names import SCALAR_PREFIX
@@ -91,7 +91,7 @@ class Selection:
     def holds_the_loss(self, new: Tables) -> bool:
         for event in new.events("loss_call"):
             if len(self.loss_names) == 1 and event.data.get("is_the_loss"):
-                self.loss_names[:0] = f"{_loss_class(event.subject)}_output_0", f"{event.subject}_output_0"
+                self.loss_names[:0] = f"{loss_class_of(event.subject)}_output_0", f"{event.subject}_output_0"
         return self.holds(*self.loss_names)
 
     def sampled(self, new: Tables) -> Iterator[tuple[str, Sample, Stat]]:
@@ -155,7 +155,7 @@ def first_samples(new: Tables) -> list[Sample]:
 
 
 def name_of(sample: Sample, stat: Stat) -> str | None:
-    return _name(stat.kind, sample.model, stat.name, stat.call)
+    return hook_name_of(stat.kind, sample.model, stat.name, stat.call)
 
 
 def reading_of(name: str, sample: Sample, stat: Stat) -> Reading:

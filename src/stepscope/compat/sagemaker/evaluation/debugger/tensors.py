@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from stepscope.compat.sagemaker.evaluation.circumstances import listed
 from stepscope.compat.sagemaker.evaluation.debugger.selection import OnTensors, Reading
 from stepscope.compat.sagemaker.evaluation.other_trials import run_of
-from stepscope.compat.smdebug.trials.probed import _name
+from stepscope.compat.smdebug.trials.probed import hook_name_of
 from stepscope.format.errors import StepscopeError
 from stepscope.rules import Tables, parameter
 from stepscope.rules.streak import Streaks
@@ -45,7 +45,7 @@ class ExplodingTensor(OnTensors):
             rows = new._arrow["stats"]
             counts = rows["nan"] if self.only_nan else pc.add(rows["nan"], pc.add(rows["pos_inf"], rows["neg_inf"]))
             for row in rows.filter(pc.greater(counts, 0)).select(["kind", "model", "name", "call", "step"]).to_pylist():
-                name = _name(row["kind"], row["model"], row["name"], row["call"])
+                name = hook_name_of(row["kind"], row["model"], row["name"], row["call"])
                 if name and self._selection.holds(name):
                     self._fire(row["step"], name)
         for source in (self._selection.scalars(new), self._selection.saved(new)):

@@ -60,7 +60,7 @@ class Heatmap(Chart):
         }
         seconds = (ends - self.metrics_reader.records.launch) / 1e6
         scale, axis = style.time_unit(seconds[-1])
-        chart = machine._heat_map(seconds / scale, rows, axis, "%{y}: %{z:.0f}%", zmax=100)
+        chart = machine.heat_map(seconds / scale, rows, axis, "%{y}: %{z:.0f}%", zmax=100)
         chart["layout"]["height"] = max(self.plot_height, 90 + _ROW_PIXELS * len(rows))
         chart["layout"]["yaxis"] |= {"dtick": 1, "tickfont": {"size": 10}}
         return chart

@@ -89,7 +89,7 @@ class MergedTimeline:
         return first, last
 
 
-class _Stretch(perfetto._Export):
+class _Stretch(perfetto.Export):
     def __init__(self, store: Store, first: int, last: int) -> None:
         super().__init__(Overview(store, Diagnosis([], {}, {})), None)
         self._since, self._until = self._run.curves.clock.seconds([first / 1e6, last / 1e6]).tolist()

@@ -99,7 +99,7 @@ class Actions:
             return
         self.stopped_by = finding
         with contextlib.suppress(OSError):  # A full disk is no reason to train on.
-            request_stop(self._folder, self._attempt, cause, finding and asdict(finding))
+            request_stop(self._folder, self._attempt, cause, asdict(finding) if finding else None)
         say(f"{cause if finding else 'a request'} stops the job: SIGTERM now, and SIGKILL after {grace:g} s.")
         here = [record.pid for record in records if record.role == "worker" and record.is_alive_here()]
         self._ending = Ending(self._job, here, grace)

@@ -19,7 +19,7 @@ _NAME = re.compile(r"[A-Za-z0-9_-][A-Za-z0-9._-]{0,63}")
 
 def arrange_channels(request: Request, containers: Sequence[Container]) -> dict[str, str]:
     """Returns the files that are still to be fetched, each with its URI."""
-    downloads = {}
+    downloads: dict[str, str] = {}
     for channel in request.get("InputDataConfig", []):
         name, source = channel["ChannelName"], channel["DataSource"]["S3DataSource"]
         mode = channel.get("InputMode", request["AlgorithmSpecification"]["TrainingInputMode"])

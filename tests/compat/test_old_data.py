@@ -144,6 +144,12 @@ def test_a_lost_index_is_rebuilt_from_its_event_file(spoil):
     assert (trial.mode_modestep(4), trial.tensor("MLP_fc1.bias").steps(modes.EVAL)) == ((modes.EVAL, 1), [0, 1, 2, 3])
 
 
+def test_the_private_maps_of_steps_that_public_rules_read_are_there():
+    trial = smd.create_trial(DATA / "modes_reductions/run")
+    assert (trial._global_to_mode[4], trial._mode_to_global[modes.EVAL][1]) == ((modes.EVAL, 1), 4)
+    assert sorted(trial._global_to_mode) == trial.steps()
+
+
 def test_a_mode_step_of_minus_one_does_not_spoil_the_run():
     index = next(copied("modes_reductions").glob("index/*/*2_worker_0.json"))
     index.write_text(index.read_text().replace('"TRAIN", "mode_step": 2', '"EVAL", "mode_step": -1'))

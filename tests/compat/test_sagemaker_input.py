@@ -22,6 +22,7 @@ from stepscope.compat.sagemaker.estimator import Estimator
 from stepscope.compat.sagemaker.exceptions import client_error
 from stepscope.compat.sagemaker.pytorch import PyTorch
 from stepscope.compat.sagemaker.s3 import S3Downloader, S3Uploader
+from stepscope.compat.smdebug.profiler.utils import str2bool
 from stepscope.format import home
 from stepscope.format.job_state import JobState, read_job
 from stepscope.format.layout import RunFolder
@@ -42,6 +43,7 @@ def _a_home_of_its_own(tmp_path, monkeypatch):
     ("options", "fit", "message"),
     [
         ({"entry_point": "trian.py"}, {}, "no entry point trian.py. Did you mean train.py"),
+        ({"source_dir": "data", "entry_point": "data/rows"}, {}, "Did you mean rows"),
         ({"source_dir": "nowhere"}, {}, "source folder nowhere does not exist"),
         ({"source_dir": "data", "entry_point": "../train.py"}, {}, "lies outside that folder"),
         ({"dependencies": ["nowhere"]}, {}, "dependency nowhere does not exist"),
@@ -104,6 +106,17 @@ def test_calls_that_need_a_job_or_a_script_say_so():
         PyTorch.attach("nobody")
 
 
+def test_a_misspelt_argument_is_pointed_out(capsys):
+    estimator("", hyperparamters={"a": 1}, use_spot_instances=True)
+    assert capsys.readouterr().err.count("Did you mean") == 1
+
+
+def test_scripts_parse_their_switches_with_smdebugs_function():
+    assert [str2bool(text) for text in ("True", "off", False)] == [True, False, False]
+    with pytest.raises(ValueError, match="no truth value"):
+        str2bool("maybe")
+
+
 def test_numpy_values_and_paths_are_hyperparameters_too():
     job = estimator("", hyperparameters={"rate": np.float32(0.5), "data": Path("a/b")})
     assert job.hyperparameters() == {"rate": "0.5", "data": '"a/b"'}
@@ -119,6 +132,7 @@ def test_objects_are_listed_and_downloaded_by_prefix():
     assert session.list_s3_files(BUCKET, "set/d") == ["set/deep/b ü.txt"]
     assert len(session.list_s3_files(BUCKET, "")) == 3 and session.list_s3_files(BUCKET, "none") == []
     assert session.download_data("all", BUCKET, "set") == ["all/a.txt", "all/deep/b ü.txt"]
+    assert session.download_data("by-uri", BUCKET, f"s3://{BUCKET}/set/deep/") == ["by-uri/b ü.txt"]
     assert S3Downloader.download(f"s3://{BUCKET}/set/a.txt", "one") == ["one/a.txt"]
     assert session.read_s3_file(BUCKET, "set/deep/b ü.txt") == "data/deep/b ü.txt"
     with pytest.raises(client_error(), match="no object"):

@@ -9,6 +9,7 @@ import runpy
 import sys
 import warnings
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -42,7 +43,8 @@ def megabyte():
 
 
 def census_here():
-    return census.Census(Models(), [sys._getframe(1)], lambda oldest, newest: {}, 60)
+    with mock.patch.object(census.objects, "users_modules", list):  # Other tests' modules have arrays too.
+        return census.Census(Models(), [sys._getframe(1)], lambda oldest, newest: {}, 60)
 
 
 def by_name(taken):

@@ -8,6 +8,7 @@ import pstats
 import sys
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from stepscope.format.profiling import WindowPlan
 from stepscope.probe import session
 from stepscope.probe.profiling import window
 from stepscope.probe.profiling.python import PythonCollector
+from stepscope.probe.profiling.stacks import stack_of
 from stepscope.probe.profiling.windows import Order
 from stepscope.probe.torch.profiling import kineto
 from stepscope.probe.torch.profiling.fetching import InLoaderWorker
@@ -156,6 +158,36 @@ def test_a_fault_of_ours_in_a_loader_worker_costs_only_its_profile(method, monke
     assert len(warnings_in(capfd.readouterr().err)) == 1
 
 
+@pytest.mark.parametrize("profile", [[], ["all,memory@1:4"]], ids=["sampled", "in windows"])
+def test_what_the_script_drops_is_freed_without_a_collection(profile):
+    """An iterator that lingers has its workers ended later, from another thread or in a forked child."""
+
+    def training():
+        model, loader = mlp(), DataLoader(Slow(), 8)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+        def step(iterator):
+            inputs, labels = next(iterator)
+            look = threading.Thread(target=stack_of, args=[threading.get_ident()])
+            look.start(), look.join()
+            optimizer.zero_grad()
+            F.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+            return weakref.ref(iterator)
+
+        for _ in range(8):
+            dropped = step(iter(loader))
+            wait_until(lambda dropped=dropped: dropped() is None, 10)  # A sampler may be in the middle of a look.
+        return "all were freed"
+
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)
+    try:
+        assert record(training, profile=profile).result == "all were freed"
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def test_a_closed_window_leaves_nothing_on():
     def state():
         threads = {thread.name for thread in threading.enumerate()}
@@ -221,6 +253,13 @@ def test_pyinstrument_gives_functions_and_its_own_page():
     recorded = record(lambda: fit(steps=4, loss_of=spinning_and_resting), profile=profile)
     assert {"spin", "rest"} <= {row["function"] for row in events(recorded, "python_profile")[0]["functions"]}
     assert "pyinstrument" in (recorded.run.path / events(recorded, "window")[0]["files"][0]).read_text()
+
+
+def test_a_python_window_leaves_out_the_work_on_other_windows():
+    recorded = record(lambda: fit(steps=8), profile=["operators@2:2", "python@1:5"])
+    profile = pstats.Stats(str(next(recorded.run.path.glob("profiles/*.pstats")))).stats
+    functions = " ".join(name for _, _, name in profile)
+    assert "run_backward" in functions and "_disable_profiler" not in functions and "iterencode" not in functions
 
 
 def test_a_missing_pyinstrument_is_said(monkeypatch):

@@ -56,8 +56,14 @@ def test_a_saturated_disk_gets_no_more_workers():
     assert judge([*dataloader(), *samples]).findings[0].fix.startswith("The disk is at its limit")
 
 
-def test_a_few_slow_steps_are_enough():
-    assert judge(dataloader([4000.0] * 7)).rules["dataloader"] == "fired"
+@pytest.mark.parametrize("waits", [[4000.0] * 7, [270.0] * 14])
+def test_a_few_slow_steps_are_enough(waits):
+    assert judge(dataloader(waits)).rules["dataloader"] == "fired"
+
+
+def restarting(start_ms):
+    starts = [span("worker_start", "Photos", n, start_ms, lane="loader 0") for n in (5, 6, 7)]
+    return [*dataloader(num_workers=8), *starts, *(span("queue_wait", "Photos", n, 15.0) for n in (5, 6, 7))]
 
 
 def test_steps_that_a_profiler_slowed_do_not_count():
@@ -69,6 +75,8 @@ def test_steps_that_a_profiler_slowed_do_not_count():
     ("rows", "fix"),
     [
         (dataloader(), "Raise num_workers from 0 to 4"),
+        (restarting(20.0), "Keep one iterator"),
+        (restarting(1.0), "More workers would gain little"),
         (dataloader(num_workers=8), "More workers would gain little on 8 cores"),
         (dataloader(AT_EPOCH_STARTS, num_workers=4), "persistent_workers=True"),
         (dataloader(AT_EPOCH_STARTS, num_workers=4, persistent_workers=True), "Raise num_workers from 4"),
@@ -95,7 +103,10 @@ def test_near_misses_are_clear(rows):
 
 @pytest.mark.parametrize(
     ("rows", "reason"),
-    [(dataloader()[1:], "no DataLoader fed the training"), (dataloader([500.0] * 20), "it needs 20 steps")],
+    [
+        (dataloader()[1:], "no DataLoader fed the training"),
+        (dataloader([50.0] * 20), "it needs 20 steps outside profiling windows"),
+    ],
 )
 def test_too_little_is_no_data(rows, reason):
     diagnosis = judge(rows)

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import rows
@@ -72,14 +73,16 @@ def test_a_sampler_that_fails_leaves_the_others(name, monkeypatch, capsys):
 def test_a_fault_in_following_the_run_leaves_its_findings_and_its_report(name, polls, monkeypatch, capsys):
     folder = rows.stored_run("run", rows.steps([1.0, 0.9, float("nan"), float("nan")]))
     monkeypatch.setattr(live, "SEAL_SECONDS", -1)
+    monkeypatch.setattr(live.Watchdog, "seconds_to_look", lambda self: 0)
     feature = inject(monkeypatch, Live, name)
-    follower = Live(folder, folder.read_manifest(), 0, os.getpid(), Faults(folder))
+    sampler = SimpleNamespace(use=lambda settings: None, note=lambda *event: None)
+    follower = Live(folder, folder.read_manifest(), 0, os.getpid(), Faults(folder), sampler)
     for _ in range(polls):
         follower.poll()
     follower.conclude()
 
     told = capsys.readouterr().err
-    reached = bool(polls) or name == "_seal"
+    reached = bool(polls) or name in ("_obey", "_seal")
     assert len(warnings_in(told)) == reached
     assert (f"{feature} (failed)" in told) == reached
     assert ("RuntimeError: injected" in folder.report.read_text()) == reached

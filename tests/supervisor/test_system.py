@@ -151,7 +151,7 @@ def test_the_second_sample_has_every_figure_and_one_right_after_it_no_rates(fold
     third = sampler.sample()
 
     unknown = {name for name, value in second._asdict().items() if value is None and not name.startswith("gpu_")}
-    assert unknown <= {"cpu_throttled_percent", "disk_busy_percent"}
+    assert unknown <= {"child_resident_bytes", "cpu_throttled_percent", "disk_busy_percent"}
     for row in (first, third):
         assert (row.cpu_percent, row.job_cpu_cores, row.network_sent_bytes_per_s) == (None, None, None)
         assert row.memory_used_bytes > 0
@@ -175,8 +175,12 @@ def test_the_quick_reading_of_a_process_agrees_with_psutil():
     with script(
         "open('/proc/self/comm', 'w').write('a) (b'); os.waitpid(child(lambda: burn(0.03)), 0); pause()"
     ) as job:
+        commands.wait_until(lambda: psutil.Process(job[0]).status() == psutil.STATUS_SLEEPING)
         quick, portable = kernel.usage(job[0]), kernel.portable_usage(job[0])
-    assert quick._replace(birth=0) == pytest.approx(portable._replace(birth=0), abs=0.011)
+    # The kernel adds up resident pages lazily in one file, and exactly in the other.
+    assert quick.resident_bytes == pytest.approx(portable.resident_bytes, rel=0.5)
+    alike = {"birth": 0, "resident_bytes": 0}
+    assert list(quick._replace(**alike)) == pytest.approx(list(portable._replace(**alike)), abs=0.011)
     assert (quick.name, kernel.usage(job[0]), kernel.portable_usage(job[0])) == ("a) (b", None, None)
 
 

@@ -17,16 +17,17 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing until the job ends.")] = False,
 ) -> None:
     """Print the output of a job that runs in the background, or of an endpoint."""
+    from stepscope.format.home import runs_of_jobs
     from stepscope.format.layout import RunFolder
     from stepscope.jobs import endpoints
     from stepscope.jobs.control import read_log
     from stepscope.store.catalog import find_run, list_runs
 
-    jobs = [folder for folder in list_runs() if folder.output.exists()] if run is None else []
-    folder = jobs[-1] if jobs else RunFolder(find_run(run))
-    if run in endpoints.names() and not folder.manifest.exists():
+    if run is not None and run in endpoints.names() and not (runs_of_jobs() / run).exists():
         _print_endpoints_log(run, follow)
         return
+    jobs = [folder for folder in list_runs() if folder.output.exists()] if run is None else []
+    folder = jobs[-1] if jobs else RunFolder(find_run(run))
     folder.read_manifest()
     if not folder.output.exists():
         raise StepscopeError(f"{folder} wrote to its terminal, so it has no log. `stepscope run --detach` keeps one.")

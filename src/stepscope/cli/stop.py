@@ -32,11 +32,12 @@ def stop(
     from stepscope.store.catalog import find_run
     from stepscope.store.reader import Store
 
-    folder = _the_one_running() if run is None else RunFolder(find_run(run))
-    if run in endpoints.names() and not (folder.manifest.exists() and _is_running(folder)):
+    # `estimator.deploy` may name an endpoint after its job, which has ended by then.
+    if run is not None and run in endpoints.names():
         endpoints.delete(run)
         _say(f"the endpoint {run} is deleted.")
         return
+    folder = _the_one_running() if run is None else RunFolder(find_run(run))
     if not _is_running(folder):
         _say(f"{folder.short_name()} is not running ({Store(folder.path).status().detail}).")
         return

@@ -56,8 +56,9 @@ def _checked_script(folder: Path, name: str, shown_as: str) -> str:
     if name.split("/")[0] == ".." or os.path.isabs(name):
         raise StepscopeError(f"the entry point {shown_as} lies outside that folder. Name a file inside it.")
     if not (folder / name).is_file():
-        nearest = difflib.get_close_matches(Path(name).name, [f.name for f in (folder / name).parent.glob("*")], n=1)
-        way_out = f"Did you mean {nearest[0]}?" if nearest and nearest[0] != Path(name).name else "Name a script."
+        files = [file for place in (folder, (folder / name).parent) for file in place.glob("*") if file.is_file()]
+        nearest = difflib.get_close_matches(name, [os.path.relpath(file, folder) for file in files], n=1, cutoff=0.5)
+        way_out = f"Did you mean {nearest[0]}?" if nearest else "Name a script, relative to any source folder."
         raise StepscopeError(f"there is no entry point {shown_as}. {way_out}")
     return name
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import difflib
 import os
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from stepscope.format.job_state import read_job
 from stepscope.format.layout import DEFAULT_ROOT, RunFolder
 from stepscope.store.reader import Store
 from stepscope.store.smdebug.folder import is_old_folder
+
+_PARTS = ("collections", "events", "index", "live", "tables", "tensors")
 
 
 def list_runs(root: Path | None = None) -> list[RunFolder]:
@@ -45,6 +48,12 @@ def find_run(path: str | Path | None) -> Path:
         return DEFAULT_ROOT / given
     if is_name(str(path)) and not _is_run(given) and _is_run(runs_of_jobs() / given):
         return runs_of_jobs() / given
+    if is_name(str(path)) and not given.exists():
+        names = [run.name for root in (DEFAULT_ROOT, runs_of_jobs()) for run in root.glob("*/")]
+        if nearest := difflib.get_close_matches(str(path), names, n=1):
+            raise StepscopeError(f"{given} does not exist. Did you mean {nearest[0]}? `stepscope ls` lists the runs.")
+    if given.name in _PARTS and given.is_dir() and not _is_run(given) and _is_run(given.absolute().parent):
+        raise StepscopeError(f"{given} is a part of a run. Name the run's own folder, {given.absolute().parent}.")
     if given.is_dir() and not _is_run(given) and (inside := list_runs(given)):
         raise StepscopeError(f"{given} is a folder of runs, not a run. Name one, such as {inside[-1]}.")
     return given

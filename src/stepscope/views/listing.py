@@ -42,7 +42,7 @@ def describe(folder: RunFolder) -> Entry:
     if found:
         verdict = found[0][1] + (f" +{len(found) - 1}" if len(found) > 1 else "")
     else:
-        verdict = "none" if steps else "no training"
+        verdict = "none" if steps else "no training" + " yet" * (status.state == "running")
     severity = found[0][0] if found else None
     seconds = round(status.seconds, 3)
     return Entry(folder.path.name, str(folder.path), status.state, steps, seconds, severity, verdict, status.detail)

@@ -73,7 +73,7 @@ def summary(
     overview: Overview, width: int, *, fit_screen: bool = True, report_trouble: str | None = None
 ) -> list[Text]:
     name = overview.manifest.name
-    title = " · ".join(["stepscope", name if len(name) < 24 else name[:22] + "…", *overview.headline])
+    title = " · ".join(["stepscope", name if len(name) < 24 else f"{name[:10]}…{name[-12:]}", *overview.headline])
     top = [_rule_line(title, width)]
     top += Text(wording.printable(overview.verdict.text), TONES[overview.verdict.tone]).wrap(_console, width)
     exception = overview.status.exception

@@ -64,7 +64,7 @@ class Debugging:
         rules = self.rules or []
         for rule in rules if isinstance(rules, (list, tuple)) else [None]:
             if not isinstance(rule, (Rule, ProfilerRule)):
-                raise RuntimeError(f"rules is {rules!r}, but must be a list of Rule and ProfilerRule objects.")
+                raise RuntimeError("rules must be a list of what Rule.sagemaker(rule_configs.NAME()) or its kin give.")
         self.debugger_rules = [rule for rule in rules if isinstance(rule, Rule)]
         self.profiler_rules = [rule for rule in rules if isinstance(rule, ProfilerRule)]
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import difflib
+import inspect
 import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 from stepscope.compat.sagemaker import attaching, creation, distribution, notices
 from stepscope.compat.sagemaker.debugging import Debugging
@@ -20,6 +22,10 @@ from stepscope.probe.faults import say
 from stepscope.supervisor.command import interpreter
 
 _NOT_STARTED = ("parameter_server", "multi_worker_mirrored_strategy")
+
+_OLD_SPELLINGS = (
+    "train_instance_count", "train_instance_type", "train_max_run", "train_volume_size", "image_name", "distributions",
+)  # fmt: skip
 
 
 class EstimatorBase(Debugging):
@@ -67,6 +73,11 @@ class EstimatorBase(Debugging):
             raise ValueError("an estimator needs a role. Any text will do, such as sagemaker.get_execution_role().")
         if str(entry_point).startswith("s3://"):
             raise ValueError(f"the entry point {entry_point} must be a local path, or a name inside source_dir.")
+        self._unknown = [key for key, value in others.items() if value and key not in _OLD_SPELLINGS]
+        for key in self._unknown:
+            known = inspect.signature(EstimatorBase.__init__).parameters
+            if nearest := difflib.get_close_matches(key, known, n=1, cutoff=0.88):
+                say(f"the argument {key} has no effect. Did you mean {nearest[0]}?")
         self.role = role
         self.instance_count = others.get("train_instance_count", 1 if instance_count is None else instance_count)
         self.instance_type = others.get("train_instance_type", instance_type)
@@ -185,9 +196,16 @@ class EstimatorBase(Debugging):
             "py_version": self.py_version,
             "distribution": [name for name in distribution.enabled(self.distribution) if name in _NOT_STARTED],
         }
-        say(notices.unapplied(job.name, interpreter(self.python), settings))
+        say(notices.unapplied(job.name, interpreter(self.python), settings, self._unknown))
         if (paths := notices.container_paths(request, job.code)) is not None:
             say(paths)
+
+    @property
+    def training_job_analytics(self) -> NoReturn:
+        raise AttributeError(
+            "stepscope has no training_job_analytics. describe() has the last of each metric, and "
+            "stepscope.open(JOB_NAME).scalars() all that the script logged."
+        )
 
     def logs(self) -> None:
         self._job().wait("All")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from stepscope.compat.sagemaker.container import ROOT, decoded, is_in_container
@@ -22,8 +22,8 @@ _MOST_PATHS = 8
 _LARGEST_SCRIPT_BYTES = 1 << 20
 
 
-def unapplied(name: str, python: str, settings: Mapping[str, object]) -> str:
-    listed = ", ".join(f"{key}={value!r}" for key, value in settings.items() if value)
+def unapplied(name: str, python: str, settings: Mapping[str, object], others: Sequence[str] = ()) -> str:
+    listed = ", ".join([*(f"{key}={value!r}" for key, value in settings.items() if value), *others])
     return f"{name} runs on this machine, under {python}." + (f" These have no effect: {listed}." if listed else "")
 
 
@@ -57,4 +57,4 @@ def _replacement(path: str) -> str:
     for folder, variable in _VARIABLES.items():
         if f"{rest}/".startswith(f"{folder}/"):
             return f"${variable}{rest.removeprefix(folder)}"
-    return f".{rest.removeprefix('code')}" if f"{rest}/".startswith("code/") else f"$SM_MODEL_DIR/../{rest}"
+    return f".{rest.removeprefix('code')}" if f"{rest}/".startswith("code/") else f"$SM_MODEL_DIR/../{rest}".rstrip("/")

@@ -13,6 +13,7 @@ from stepscope.compat.sagemaker.exceptions import refusal
 from stepscope.format import home
 from stepscope.format.errors import StepscopeError
 from stepscope.jobs import storage
+from stepscope.probe.faults import say
 
 if TYPE_CHECKING:
     from stepscope.compat.sagemaker.client import Client
@@ -90,15 +91,18 @@ class Session:
 
     def download_data(self, path: str, bucket: str, key_prefix: str = "", extra_args: Any = None) -> list[str]:
         with as_value_error():
-            return [str(file) for file in storage.download(f"s3://{bucket}/{key_prefix}", Path(path))]
+            files = storage.download(uri := _uri(bucket, key_prefix), Path(path))
+        if not files:
+            say(f"nothing lies at {uri}, so nothing was downloaded.")
+        return [str(file) for file in files]
 
     def list_s3_files(self, bucket: str, key_prefix: str) -> list[str]:
         with as_value_error():
-            return [uri.removeprefix(f"s3://{bucket}/") for uri in storage.find(f"s3://{bucket}/{key_prefix}")]
+            return [uri.removeprefix(f"s3://{bucket}/") for uri in storage.find(_uri(bucket, key_prefix))]
 
     def read_s3_file(self, bucket: str, key_prefix: str) -> str:
         try:
-            return storage.read(f"s3://{bucket}/{key_prefix}").decode()
+            return storage.read(_uri(bucket, key_prefix)).decode()
         except StepscopeError as error:
             raise refusal("GetObject", str(error), "NoSuchKey") from None
 
@@ -132,6 +136,11 @@ class Session:
 
     def delete_endpoint(self, endpoint_name: str) -> None:
         self.sagemaker_client.delete_endpoint(EndpointName=endpoint_name)
+
+
+def _uri(bucket: str, key: str) -> str:
+    """Notebooks mostly hold whole URIs, so one may stand for the key."""
+    return f"s3://{bucket}/{key.removeprefix(f's3://{bucket}/')}"
 
 
 class _Region:

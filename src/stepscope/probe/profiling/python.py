@@ -24,6 +24,10 @@ class PythonCollector(Collector):
         if self._recording is not None:
             self._recording.hand_over_samples(window)
 
+    def hold(self, held: bool) -> None:
+        if self._recording is not None:
+            self._recording.hold(held)
+
     def close(self, window: Window) -> None:
         if self._recording is not None:
             self._recording.hand_over(window)

@@ -6,7 +6,7 @@ import gc
 import operator
 import sys
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from stepscope.probe import callsite
 
@@ -29,13 +29,9 @@ class Stack(NamedTuple):
 
 
 def stack_of(thread: int | None) -> Stack | None:
-    frame = None if thread is None else _current_frames().get(thread)
-    if frame is None:
+    places = [_place(code, line) for code, line in _lines_of(thread)]
+    if not places:
         return None
-    places = []
-    while frame is not None:
-        places.append(_place(frame))
-        frame = None if is_process_start(frame.f_code.co_name, frame.f_code.co_filename) else frame.f_back
     own = next((place for place in places if place[2] == "user"), None)
     frames = [place[1] for place in reversed(places) if place[2] in ("user", "library")]
     if len(frames) > MOST_FRAMES:
@@ -49,6 +45,18 @@ def is_process_start(function: str, path: str) -> bool:
     return function == "_bootstrap" and path.endswith("multiprocessing/process.py")
 
 
+def _lines_of(thread: int | None) -> list[tuple[CodeType, int]]:
+    """A frame that we hold keeps its variables past its end, such as a loader's workers or a batch on the GPU.
+
+    So nothing here lets go of the GIL, and no frame is left in a variable, where it could be part of a cycle.
+    """
+    frame, lines = None if thread is None else _current_frames().get(thread), []
+    while frame is not None:
+        lines.append((frame.f_code, frame.f_lineno or 0))
+        frame = None if is_process_start(frame.f_code.co_name, frame.f_code.co_filename) else frame.f_back
+    return lines
+
+
 def _current_frames() -> dict[int, FrameType]:
     # Before Python 3.12, a garbage collection inside this call can deadlock. `map` lets no thread run in between.
     if sys.version_info >= (3, 12) or not gc.isenabled():
@@ -56,11 +64,10 @@ def _current_frames() -> dict[int, FrameType]:
     results: list[Any] = list(map(_call, (gc.isenabled, gc.disable, sys._current_frames, gc.enable)))
     if not results[0]:
         gc.disable()
-    return dict(results[2])
+    return cast("dict[int, FrameType]", results.pop(2))  # It holds this very frame, and so `results`.
 
 
-def _place(frame: FrameType) -> _Place:
-    code, line = frame.f_code, frame.f_lineno or 0
+def _place(code: CodeType, line: int) -> _Place:
     place = _known.get((id(code), line))
     if place is None:
         if len(_known) >= _CACHE_LIMIT:

@@ -87,6 +87,9 @@ class Collector:
     def tick(self, window: Window) -> None:
         """A batch has ended, and the window stays open."""
 
+    def hold(self, held: bool) -> None:
+        """While held, this thread works for other windows."""
+
     def can_close(self) -> bool:
         """The window is over. This is asked at each turn until it says yes, or the script ends."""
         return True

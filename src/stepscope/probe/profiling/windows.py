@@ -127,6 +127,7 @@ class Windows:
 
     @contained("profiling")
     def turn(self) -> None:
+        self._hold(True)
         self._publisher.profiled |= any(each.collector.slows_steps for each in self._open.values())
         self._note_phases()
         self._step = step = self._publisher.steps
@@ -144,12 +145,22 @@ class Windows:
                 self._waiting.append(order)
             else:
                 self._start(order)
+                self._hold(True)
         due = 0 if self._open or self._arrived else min((o.plan.start for o in self._waiting), default=math.inf)
         self.wake_at = min(self.wake_at, due)
         self._publisher.slowed = any(each.collector.slows_steps for each in self._open.values())
         self._publisher.profiled |= self._publisher.slowed
         if not self._open or self._timeline.log is None:
             self._timeline.log = [] if self._open else None
+
+    @contained("profiling")
+    def end_turn(self) -> None:
+        """From `turn` until now, the thread has worked for us."""
+        self._hold(False)
+
+    def _hold(self, held: bool) -> None:
+        for each in self._open.values():
+            each.collector.hold(held)
 
     def _take_arrivals(self) -> None:
         while self._arrived:
@@ -258,6 +269,7 @@ class Windows:
 
     @contained("profiling")
     def finish(self) -> None:
+        self._hold(True)
         self.wake_at = math.inf
         self._take_arrivals()
         ending, self.ending = self.ending, None

@@ -55,6 +55,7 @@ class KeptGraphs(NamedTuple):
     holder: Holder  # At its largest.
     device: str
     size: float
+    step: int  # At which it was seen so.
 
     @property
     def first_step(self) -> int:
@@ -68,11 +69,11 @@ def kept_graphs(trainer: Trainer) -> list[KeptGraphs]:
         sightings = [
             (c, holder) for c in trainer.censuses if (holder := named(c, event.subject)) and "graphs" in holder
         ]
-        holder = max([event.data, *(holder for _, holder in sightings)], key=size_on)
+        seen, holder = max([(event, event.data), *sightings], key=lambda pair: size_on(pair[1]))
         device = max(holder["bytes"], key=holder["bytes"].get)
         only_nodes = device == HOST and event.data["verdict"] == "spent"
         size = max(size_on(holder), _unexplained(sightings) if only_nodes else 0)
-        found.append(KeptGraphs(event, holder, device, size))
+        found.append(KeptGraphs(event, holder, device, size, seen.step))
     return sorted(found, key=lambda kept: -kept.size)
 
 

@@ -149,7 +149,12 @@ class Judge:
         holder, verdict = kept.holder, kept.event.data["verdict"]
         count = holder["graphs"] if holder.get("items") else min(holder["graphs"], holder["passes"])
         message = f"`{holder['name']}` keeps the autograd graphs of {count:,} passes alive, which hold "
-        message += amounts.size(kept.size) + (" and which no backward pass uses." if verdict == "unused" else ".")
+        own = holdings.size_on(holder)
+        message += amounts.size(own) + (" and which no backward pass uses." if verdict == "unused" else ".")
+        if kept.size > own:
+            message += f" Strewn over the heap, they keep about {amounts.size(kept.size)} of it in use."
+        if pool is not None and pool.growth.last.step > 2 * kept.step:
+            message += f" That was at step {kept.step:,}."
         fix = "Keep the value without its graph: .item() for a loss, and .detach() for any other tensor."
         if verdict == "unused":
             fix += " Evaluate under torch.no_grad()."

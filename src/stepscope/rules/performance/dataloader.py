@@ -12,7 +12,7 @@ from stepscope.rules.rule import NoData, Rule, parameter
 from stepscope.store.tables import Event, Tables
 
 _LEAST_STEPS = 20
-_LEAST_SLOW_STEPS, _SLOW_MS = 5, 15e3  # So few are enough if they take so long in all.
+_SLOW_STEPS = {8: 2e3, 5: 15e3}  # So few are enough if they take so many milliseconds in all.
 _LEAST_SECONDS = 1.0
 _PAUSE_MS = 50.0
 _RARE = 0.2
@@ -35,10 +35,19 @@ class _Waiting:
     local_ranks: int = 1
     fetch_ms: float = 0.0  # Of the fetches that a window has timed, as is the next.
     fetch_cpu_ms: float = 0.0
+    restarts: int = 0  # Of the first worker, as is the next.
+    restart_ms: float = 0.0
+    queue_ms: float = 0.0
+
+    @property
+    def is_for_restarts(self) -> bool:
+        return self.restarts >= 2 and self.restart_ms > self.queue_ms / 2
 
     @property
     def is_enough(self) -> bool:
-        return self.steps >= _LEAST_STEPS or (self.steps >= _LEAST_SLOW_STEPS and self.total_ms >= _SLOW_MS)
+        return self.steps >= _LEAST_STEPS or any(
+            self.steps >= n and self.total_ms >= ms for n, ms in _SLOW_STEPS.items()
+        )
 
 
 @dataclass
@@ -50,9 +59,9 @@ class Dataloader(Rule):
     **Fix.** Raise `num_workers`. If the wait comes at the start of each epoch, set `persistent_workers=True`.
     If every core is in use already, make the dataset cheaper: decode and resize once, and cache the result.
 
-    **What can fool it.** Only time inside a `DataLoader` counts as waiting. The first step and the longest wait
-    are left out, and so are waits too short for workers to help. The gain is reckoned from the time that a batch
-    takes, the part of it on the processor, and the cores. It is less where workers share a slow server.
+    **What can fool it.** Only time inside a `DataLoader` counts as waiting. The first step, profiled steps and the
+    longest wait are left out, and so are waits too short for workers to help. The gain is reckoned from the time that
+    a batch takes, the part of it on the processor, and the cores. It is less where workers share a slow server.
     """
 
     explains = ("cpu_bottleneck", "io_bottleneck", "low_gpu_utilization", "batch_size", "step_outlier")
@@ -78,6 +87,12 @@ class Dataloader(Rule):
             waiting = self._waiting[row["worker"], row["attempt"]]
             waiting.fetch_ms += row["duration_ms"]
             waiting.fetch_cpu_ms += row["cpu_ms"] or 0.0
+        for row in new.spans("worker_start"):
+            if row["step"] > 0 and row["lane"] == "loader 0":
+                waiting = self._waiting[row["worker"], row["attempt"]]
+                waiting.restarts, waiting.restart_ms = waiting.restarts + 1, waiting.restart_ms + row["duration_ms"]
+        for row in new.spans("queue_wait"):
+            self._waiting[row["worker"], row["attempt"]].queue_ms += row["duration_ms"] * (row["step"] > 0)
         if new.has("system"):
             self._cpu_limit = float(np.fmin.reduce(new.numbers("system", "cpu_limit"), initial=self._cpu_limit))
             reading = new.numbers("system", "job_read_bytes_per_s") > 1e5
@@ -98,7 +113,11 @@ class Dataloader(Rule):
     def findings(self) -> list[Finding]:
         ready = [key for key in self._loaders if self._waiting[key].is_enough]
         if not ready:
-            raise NoData(f"it needs {_LEAST_STEPS} steps" if self._loaders else "no DataLoader fed the training")
+            raise NoData(
+                f"it needs {_LEAST_STEPS} steps outside profiling windows"
+                if self._loaders
+                else "no DataLoader fed the training"
+            )
         return [finding for key in ready if (finding := self._judge(self._loaders[key], self._waiting[key]))]
 
     def _judge(self, loader: Event, waiting: _Waiting) -> Finding | None:
@@ -116,6 +135,9 @@ class Dataloader(Rule):
         best, step_ms = _best_workers(loader, waiting, wait, work, cores)
         if workers and at_epoch_starts and not loader.data["persistent_workers"]:
             fix = "Most of the wait comes in a few long pauses, as when workers start. Set persistent_workers=True."
+            culprit = None
+        elif waiting.is_for_restarts and not loader.data["persistent_workers"]:
+            fix = "The workers start anew with each iterator. Keep one iterator, or set persistent_workers=True."
             culprit = None
         elif self._reading >= 4 and self._disk_full > self._reading / 2:
             fix = "The disk is at its limit, so more workers will not help. Read fewer, larger files, or a faster disk."

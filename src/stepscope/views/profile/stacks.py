@@ -67,8 +67,10 @@ def read_samples(recording: Recording) -> dict[str, Samples]:
             chosen = pd.MultiIndex.from_frame(_by_part(own)[counted.columns]).isin(pd.MultiIndex.from_frame(counted))
             kept = np.where(dense, chosen, ~covered)
         part = part.append_column("stack", pc.binary_join(part["frames"], _SEPARATOR))
-        start, end = (main & pc.equal(part["phase"], phase).fill_null(False).to_numpy() for phase in ("start", "end"))
-        loop = main & ~start & ~end
+        start, end, ours = (
+            main & pc.equal(part["phase"], phase).fill_null(False).to_numpy() for phase in ("start", "end", "stepscope")
+        )
+        loop = main & ~start & ~end & ~ours
         for view, wanted in zip(VIEWS, (loop, loop & dense, ~main, start, end), strict=True):
             views[view].add(part.select(["stack", "function", "where", "ms"]).filter(pa.array(kept & wanted)))
     return {view: samples for view, samples in views.items() if samples.ms > 0}

@@ -138,6 +138,8 @@ class ProfilerRule(RuleBase):
         volume_size_in_gb: int | None = None,
     ) -> ProfilerRule:
         """A built-in rule, such as `rule_configs.CPUBottleneck(threshold=80)`."""
+        if isinstance(base_config, Mapping):
+            raise TypeError("A debugger rule, such as rule_configs.overfit(), goes to Rule.sagemaker.")
         name, paths = name or base_config.rule_name, (container_local_output_path, s3_output_path)
         return cls(name, BUILT_IN_IMAGE, instance_type, *paths, volume_size_in_gb, base_config.rule_parameters)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import time
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -15,6 +16,7 @@ from stepscope.compat.sagemaker.evaluation.other_trials import hook_folder
 from stepscope.compat.sagemaker.stored_job import StoredJob
 from stepscope.format.job_state import read_job
 from stepscope.format.layout import RunFolder
+from stepscope.probe import callsite
 from stepscope.rules import Finding, Rule, Tables
 from stepscope.rules.engine import Engine, explain
 from stepscope.store.reader import Follower, Store
@@ -31,7 +33,10 @@ class Verdict(NamedTuple):
 
     @classmethod
     def of_failure(cls, rule: str, why: BaseException | str) -> Verdict:
-        return cls("Error", f"AlgorithmError: The rule {rule} failed: {why if isinstance(why, str) else explain(why)}.")
+        frames = [] if isinstance(why, str) else traceback.extract_tb(why.__traceback__)
+        own = [f" at {Path(f.filename).name}:{f.lineno}" for f in frames if callsite.is_users(f.filename)]
+        cause = why if isinstance(why, str) else explain(why)
+        return cls("Error", f"AlgorithmError: The rule {rule} failed{''.join(own[-1:])}: {cause}.")
 
 
 class Evaluation:

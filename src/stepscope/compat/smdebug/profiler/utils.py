@@ -56,3 +56,11 @@ def _converted(timestamp: float, unit: TimeUnits, wanted: TimeUnits) -> int:
         return int(round(timestamp * 1000 ** (wanted.value - unit.value)))  # noqa: RUF046 (NumPy's would stay a float)
     except (TypeError, ValueError):
         raise SMDebugValueError(f"the time is {timestamp!r}, but must be {unit.name.lower()} since 1970.") from None
+
+
+def str2bool(v: str | bool) -> bool:
+    """Scripts parse their switches with this."""
+    text = str(v).lower()
+    if text not in ("y", "yes", "t", "true", "on", "1", "n", "no", "f", "false", "off", "0"):
+        raise ValueError(f"{v!r} is no truth value. Write True or False.")
+    return text in ("y", "yes", "t", "true", "on", "1")

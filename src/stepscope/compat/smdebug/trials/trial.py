@@ -7,7 +7,7 @@ import os
 import re
 import time
 import warnings
-from collections.abc import Iterable, KeysView
+from collections.abc import Iterable, Iterator, KeysView, Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from numpy.typing import NDArray
@@ -34,6 +34,20 @@ GLOBAL = ModeKeys.GLOBAL
 
 _POLL_SECONDS = 0.2
 _WARNINGS = 10
+
+
+class _ModesOfSteps(Mapping[int, tuple[ModeKeys, int]]):
+    def __init__(self, modes: Mapping[int, ModeKeys], mode_steps: Mapping[int, int]) -> None:
+        self._modes, self._mode_steps = modes, mode_steps
+
+    def __getitem__(self, step: int) -> tuple[ModeKeys, int]:
+        return self._modes[step], self._mode_steps[step]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._modes)
+
+    def __len__(self) -> int:
+        return len(self._modes)
 
 
 class Trial:
@@ -90,6 +104,15 @@ class Trial:
     @property
     def last_complete_step(self) -> int:
         return self._index.last_complete
+
+    @property
+    def _global_to_mode(self) -> Mapping[int, tuple[ModeKeys, int]]:
+        """AWS's own examples read this and the next."""
+        return _ModesOfSteps(self._index.modes, self._index.mode_steps)
+
+    @property
+    def _mode_to_global(self) -> Mapping[ModeKeys, Mapping[int, int]]:
+        return self._index.globals
 
     def refresh_data(self) -> None:
         self._index.refresh()

@@ -64,13 +64,13 @@ class Profiling:
 
     def turn(self) -> None:
         self.windows.turn()
-        if self.tracer is None:
-            return
-        try:
-            self.tracer.settle()
-        except Exception as error:
-            for window in self.tracer.windows:
-                self.windows.fail(window, error)
+        if self.tracer is not None:
+            try:
+                self.tracer.settle()
+            except Exception as error:
+                for window in self.tracer.windows:
+                    self.windows.fail(window, error)
+        self.windows.end_turn()
 
     def before_fork(self) -> None:
         if self.tracer is not None:

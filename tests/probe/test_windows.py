@@ -259,7 +259,7 @@ def test_a_python_window_leaves_out_the_work_on_other_windows():
     recorded = record(lambda: fit(steps=8), profile=["operators@2:2", "python@1:5"])
     profile = pstats.Stats(str(next(recorded.run.path.glob("profiles/*.pstats")))).stats
     functions = " ".join(name for _, _, name in profile)
-    assert "run_backward" in functions and "_disable_profiler" not in functions and "iterencode" not in functions
+    assert "run_backward" in functions and "_disable_profiler" not in functions and "_autograd.save" not in functions
 
 
 def test_a_missing_pyinstrument_is_said(monkeypatch):

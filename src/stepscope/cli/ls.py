@@ -49,10 +49,8 @@ def ls(
     elif jobs:
         print("No named jobs. An estimator's `fit` starts one.", file=sys.stderr)
     else:
-        print(
-            f"No runs in {'this folder' if folder == Path() else folder or DEFAULT_ROOT}. `stepscope run train.py` records one.",
-            file=sys.stderr,
-        )
+        place = "this folder" if folder == Path() else folder or DEFAULT_ROOT
+        print(f"No runs in {place}. `stepscope run train.py` records one.", file=sys.stderr)
     if not (jobs or folder or as_json) and set(runs_of_jobs().glob("*/")) - {run.path for run in runs}:
         print("`stepscope ls --jobs` lists the jobs that were started elsewhere.", file=sys.stderr)
 

@@ -55,6 +55,7 @@ def _a_home_of_its_own(tmp_path, monkeypatch):
         ({"hyperparameters": {"long": "x" * 200_000}}, {}, "the limit is 100,000"),
         ({"metric_definitions": [{"Name": "a", "Regex": "no group"}]}, {}, "a group around the number"),
         ({"distribution": {"torch_distibuted": {"enabled": True}}}, {}, "Did you mean 'torch_distributed'"),
+        ({"distribution": {"mpi": {"enabled": True}}, "hyperparameters": {"sep": ":"}}, {}, "start of a program"),
         ({"rules": [Rule.sagemaker(rule_configs.overfit(), rule_parameters={"patience": "x"})]}, {}, "patience"),
         ({"debugger_hook_config": DebuggerHookConfig(hook_parameters={"save_interval": "x"})}, {}, "hook_config"),
         ({"debugger_hook_config": DebuggerHookConfig(hook_parameters={"include_regex": "("})}, {}, "hook_config"),

@@ -114,6 +114,7 @@ def _plan(job: StoredJob, request: Request, settings: Settings) -> Plan:
     python = os.path.abspath(interpreter(request["Local"]["Python"]))
     own = job.workspace / "environment" if environments.has_requirements(job.code) else None
     hosts = _hosts(job, containers, python if own is None else environments.interpreter_in(own))
+    containers = containers[: len(hosts)]  # mpirun starts all ranks from the first host, which needs every shard.
     downloads = channels.arrange_channels(request, containers)
     earlier, uploads = channels.arrange_checkpoints(request, containers)
     base, hook = request["OutputDataConfig"]["S3OutputPath"], request.get("DebugHookConfig")

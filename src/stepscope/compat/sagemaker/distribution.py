@@ -84,6 +84,8 @@ class Launch:
         script = ["bash" if is_shell else self._python, path, *arguments]
         processes = self._reserved.get(_PROCESSES) or self._reserved.get(_OUR_PROCESSES) or self.gpus_per_host or 1
         if self.is_mpi:
+            if ":" in arguments:
+                raise StepscopeError("mpirun takes the hyperparameter ':' for the start of a program. Change it.")
             if shutil.which("mpirun") is None:
                 raise StepscopeError("the distribution 'mpi' needs mpirun on PATH. Install Open MPI.")
             options = shlex.split(self._reserved.get(_MPI_OPTIONS, ""))

@@ -345,8 +345,8 @@ def test_neither_a_long_run_nor_a_sweep_makes_the_probe_grow():
     def train():
         sizes = []
         for _ in range(3):
+            session.current.adopt(())
             for _ in range(25):
-                session.current.adopt(())
                 fit(mlp(), 2)
             fit(mlp(), 500)
             sizes.append(population())

@@ -251,6 +251,7 @@ DIFFERENT = {
     "rc.Email('first.last@x.co.uk')": "first.last@x.co.uk",
     "prepared(Rule.sagemaker(rc.overfit(), actions=rc.Email('a@b.com')), 'job-1', 'job-2')": "action_json",
     "prepared(Rule.sagemaker(rc.overfit(), actions=rc.SMS('+123')), 'job-1', 'job-2')": "action_json",
+    "ProfilerRule.sagemaker(rc.overfit())": "goes to Rule.sagemaker",
     "StepRange(None, None)": '["NumSteps", "1"]',
     **{f"ProfilerConfig('s3://b', disable_profiler={value})": "S3OutputPath" for value in ("None", "0", "''")},
 }

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from support import planted, rows
-from support.commands import stepscope, write
+from support.commands import python, stepscope, write
 from support.custom_rules import HEAD, TOO_HOT, broken, install
 from support.jobs import TINY_TRAINING
 
@@ -162,3 +162,14 @@ for _ in range(30): step()
     assert {"gradients_not_cleared", "too_hot"} <= {finding["rule"] for finding in live["findings"]}
     assert checked(command) == live
     assert "no answer within 2 s" in Path("run/report.html").read_text()
+
+
+def test_a_call_that_was_given_up_in_its_sleep_does_not_freeze_a_later_profiler():
+    script = """
+        import cProfile, time
+        from stepscope.rules.time_limit import call_within
+
+        assert isinstance(call_within(lambda: time.sleep(600), 0.1), TimeoutError)
+        print(cProfile.Profile().runcall(lambda: "went on"))
+    """
+    assert python(write("script.py", script), timeout=60).stdout == "went on\n"

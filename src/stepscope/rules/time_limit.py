@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import threading
 from collections.abc import Callable, Mapping
@@ -36,7 +37,23 @@ class _Batch(threading.Thread, Generic[_Result]):
         """A call that sleeps costs nothing, but one that spins would slow all others, so it gets an exception."""
         self._abandoned = True
         if self.is_alive():
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(SystemExit))
+            _interrupt(self.ident or 0)
+            # That raises a flag for all threads, and on Python 3.11 one under a profiler or a debugger spins until it
+            # is down. Any thread that takes such an exception lowers it, and a sleeper still gets its own on waking.
+            other = threading.Thread(target=_take_an_interruption, daemon=True)
+            other.start()
+            other.join(1.0)
+
+
+def _interrupt(thread: int) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(SystemExit))
+
+
+def _take_an_interruption() -> None:
+    with contextlib.suppress(SystemExit):
+        _interrupt(threading.get_ident())
+        for _ in range(1000):  # It strikes at a turn of a loop, if not before.
+            pass
 
 
 def note_progress() -> None:

@@ -4,6 +4,7 @@ import collections
 import functools
 import itertools
 import random
+import time
 
 import numpy as np
 import torch
@@ -13,10 +14,19 @@ from zoo.case import Job, fault, lookalike
 from zoo.parts.tasks import descend, wide_mlp
 
 
+def paced(steps, seconds=0.025):
+    """Growth is judged over time, so a fast machine must not get through the job in a few seconds."""
+    due = time.monotonic()
+    for loss in steps:
+        yield loss
+        due = max(due + seconds, time.monotonic())
+        time.sleep(max(due - time.monotonic(), 0))
+
+
 @fault("40", "memory_leak", on=[wide_mlp], job=Job(short=True))
 def validation_losses_keep_their_graphs(task, faulty):
     history = []
-    for step, loss in enumerate(task.steps(700), 1):
+    for step, loss in enumerate(paced(task.steps(700)), 1):
         yield loss
         if step % 20 == 0:
             task.model.eval()
@@ -82,7 +92,7 @@ class Cached:
 @fault("41", "memory_leak", on=[wide_mlp], job=Job(short=True))
 def each_worker_caches_every_sample(task, faulty):
     loader = DataLoader(Cached(task.dataset, 12_000, None if faulty else 256), 64, shuffle=True, num_workers=2)
-    return task.steps(itertools.islice(loader, 800))
+    return paced(task.steps(itertools.islice(loader, 800)))
 
 
 @lookalike("H23", on=[wide_mlp], job=Job(short=True))

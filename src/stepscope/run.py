@@ -57,7 +57,7 @@ class Run:
 
     @property
     def status(self) -> str:
-        """One of "running", "finished", "failed", "interrupted", "stopped" (by a finding) and "dead" (killed)."""
+        """One of "running", "finished", "failed", "interrupted", "stopped" (told to end) and "dead" (killed)."""
         return self._store.status().state
 
     @property

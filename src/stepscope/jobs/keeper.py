@@ -31,6 +31,7 @@ from stepscope.format.stop_request import request_stop, stopping_cause
 from stepscope.jobs import environments, hosts, leftovers, results, storage
 from stepscope.jobs.plan import Plan
 from stepscope.probe.faults import say
+from stepscope.store.status import first_cause
 from stepscope.supervisor import launcher
 from stepscope.supervisor.command import Command
 from stepscope.supervisor.ending import Ending
@@ -187,11 +188,10 @@ class Keeper:
             return "failed", f"the findings do not pass fail_on = {self._plan.settings.fail_on!r}"
         if status < 0:
             return "failed", f"killed by {self._record.signal or signal.strsignal(-status)}"
-        records = [r for r in read_processes(self.folder) if r.exception and r.started >= self._record.started]
-        first = min(records, key=lambda record: (record.role != "worker", record.ended or 0), default=None)
-        if first is None or first.exception is None:
+        error = first_cause([r for r in read_processes(self.folder) if r.started >= self._record.started])
+        if error is None:
             return "failed", self._last_words or f"exited with code {status}"
-        return "failed", f"{first.exception['type']}: {first.exception['message']}"
+        return "failed", f"{error['type']}: {error['message']}"
 
     def _finish(self) -> None:
         plan = self._plan

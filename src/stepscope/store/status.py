@@ -55,7 +55,7 @@ def derive_status(processes: list[ProcessRecord]) -> Status:
     seconds = sum((record.ended or record.heartbeat) - record.started for record in launchers)
     if launcher.exit_code == 0:
         return Status("finished", "finished", seconds)
-    exception = _first_cause(job)
+    exception = first_cause(job)
     if launcher.signal in _REQUESTS_TO_STOP:
         return Status("interrupted", f"interrupted by {launcher.signal}", seconds, exception)
     if launcher.signal is not None:
@@ -75,7 +75,7 @@ def _of_workers(workers: list[ProcessRecord]) -> Status:
     if any(record.is_alive() for record in latest):
         return Status("running", "still running", time.time() - workers[0].started)
     seconds = max(record.ended or record.heartbeat for record in workers) - workers[0].started
-    exception = _first_cause(latest)
+    exception = first_cause(latest)
     if exception is not None and exception["type"] == "KeyboardInterrupt":
         return Status("interrupted", "interrupted by SIGINT", seconds, exception)
     if exception is not None:
@@ -85,7 +85,7 @@ def _of_workers(workers: list[ProcessRecord]) -> Status:
     return Status("finished", "finished", seconds)
 
 
-def _first_cause(job: list[ProcessRecord]) -> dict[str, str] | None:
+def first_cause(job: list[ProcessRecord]) -> dict[str, str] | None:
     """The exception of the worker that failed first. The others, and the launcher, usually just follow."""
     failed = [record for record in job if record.exception]
     first = min(failed, key=lambda record: (record.role != "worker", record.ended or 0), default=None)

@@ -10,15 +10,14 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from stepscope.compat.sagemaker import channels, evaluation, profiling
 from stepscope.compat.sagemaker.client import refusing
 from stepscope.compat.sagemaker.container import Container, host_names
-from stepscope.compat.sagemaker.description import RULE_KINDS, model_uri
+from stepscope.compat.sagemaker.description import RULE_KINDS
 from stepscope.compat.sagemaker.distribution import Launch
 from stepscope.compat.sagemaker.exceptions import refusal
-from stepscope.compat.sagemaker.stored_job import Request, StoredJob
+from stepscope.compat.sagemaker.stored_job import MODEL, Request, StoredJob
 from stepscope.compat.smdebug.core import json_config
 from stepscope.format.errors import StepscopeError
 from stepscope.format.settings import Settings
@@ -130,7 +129,7 @@ def _plan(job: StoredJob, request: Request, settings: Settings) -> Plan:
         environment=None if own is None else (python, str(own)),
         companions=[[sys.executable, "-P", "-m", evaluation.__name__, job.name]],
         hook_run=str(job.output_folder(hook["S3OutputPath"], "debug-output")) if hook else None,
-        model=(str(output / Path(model_uri(request)).name), [str(each.root / "model") for each in containers]),
+        model=(str(job.output_folder(base, MODEL)), [str(each.root / "model") for each in containers]),
         archives={str(output / "output.tar.gz"): [str(each.root / "output" / "data") for each in containers]},
         uploads=uploads,
         outgoing=str(job.outgoing),

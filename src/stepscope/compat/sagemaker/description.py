@@ -9,7 +9,7 @@ import re
 import shlex
 from typing import Any
 
-from stepscope.compat.sagemaker.stored_job import Request, StoredJob
+from stepscope.compat.sagemaker.stored_job import MODEL, Request, StoredJob
 from stepscope.format.errors import StepscopeError
 from stepscope.format.home import LOCAL_ACCOUNT
 from stepscope.format.job_state import JobState
@@ -68,10 +68,6 @@ def describe(job: StoredJob) -> dict[str, Any]:
     return description
 
 
-def model_uri(request: Request) -> str:
-    return f"{request['OutputDataConfig']['S3OutputPath'].rstrip('/')}/{request['TrainingJobName']}/output/model.tar.gz"
-
-
 def _moment(seconds: float) -> datetime.datetime:
     return datetime.datetime.fromtimestamp(seconds).astimezone()
 
@@ -93,7 +89,7 @@ def _results(job: StoredJob, request: Request, state: JobState, start: float, en
         "TrainingEndTime": _moment(end),
         "TrainingTimeInSeconds": seconds,
         "BillableTimeInSeconds": seconds,
-        "ModelArtifacts": {"S3ModelArtifacts": model_uri(request)},
+        "ModelArtifacts": {"S3ModelArtifacts": job.output_uri(request["OutputDataConfig"]["S3OutputPath"], MODEL)},
     }
     if state.outcome == "failed":
         results["FailureReason"] = _failure(job, state)[:_LONGEST_TEXT]

@@ -14,7 +14,7 @@ from stepscope.compat.sagemaker import attaching, creation, distribution, notice
 from stepscope.compat.sagemaker.debugging import Debugging
 from stepscope.compat.sagemaker.inputs import channel_configs, given
 from stepscope.compat.sagemaker.session import Session, as_value_error
-from stepscope.compat.sagemaker.stored_job import Request, StoredJob
+from stepscope.compat.sagemaker.stored_job import MODEL, Request, StoredJob
 from stepscope.compat.sagemaker.training_job import TrainingJob, log_type
 from stepscope.compat.sagemaker.utils import base_name_from_image, name_from_base
 from stepscope.jobs import code, storage
@@ -212,7 +212,7 @@ class EstimatorBase(Debugging):
 
     @property
     def model_data(self) -> str:
-        return storage.join(str(self.output_path), self._job().name, "output/model.tar.gz")
+        return storage.join(str(self.output_path), self._job().name, MODEL)
 
     @classmethod
     def attach(

@@ -14,6 +14,8 @@ from stepscope.jobs import storage
 
 Request = dict[str, Any]
 
+MODEL = "output/model.tar.gz"  # Under `<output path>/<job>`.
+
 
 class StoredJob:
     def __init__(self, name: str) -> None:
